@@ -1,0 +1,1 @@
+"""Caption scores, equal to pycocoevalcap's, and what to read beside them."""
