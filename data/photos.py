@@ -12,7 +12,7 @@ from typing import Any
 
 from .images import is_image, listing
 from .split import lot, split_rows
-from .tables import SlideRow, clean_caption, clean_split, examples, read_table, read_text
+from .tables import SlideRow, clean_caption, clean_split, examples, read_slide_table, read_table, read_text
 
 ANNOTATION_NAMES = (  # what a data folder is searched for, best first
     r"dataset_\w+\.json",
@@ -136,11 +136,13 @@ def _tokens(text: str, path: Path) -> Iterator[Entry]:
             )
 
 
-def _table(path: Path, notice: Callable[[str], None]) -> Iterator[Entry]:
-    for _, row in read_table(path, notice):
-        slide = row["id"] and (row["subtype"] or not is_image(row["image"]))
-        name = row["id"] if slide or not row["image"] else row["image"]
-        yield Entry(name, [row["text"]], row["split"] or None)
+def _table(path: Path, notice: Callable[[str], None]) -> list[Entry]:
+    entries, slides = [], False
+    for _, row in read_table(path, notice):  # beside an id, a file name names a photo but not a slide
+        photo = is_image(row["image"]) and not row["image"].lower().endswith((".tif", ".tiff"))
+        entries.append(Entry(row["image"] if photo else row["id"] or row["image"], [row["text"]], row["split"] or None))
+        slides = slides or bool(row["id"] and row["subtype"] and not is_image(entries[-1].name))
+    return [Entry(row.id, [row.text], row.split) for row in read_slide_table(path, notice)] if slides else entries
 
 
 def _lists(folder: Path) -> dict[str, str | None]:

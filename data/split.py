@@ -80,9 +80,7 @@ def _obey(rows: list[SlideRow], seed: int, notice: Callable[[str], None]) -> dic
     if blank := [row.id for row in rows if not row.split]:
         notice(f"{len(blank)} rows have no split, and go with their patient or to training ({examples(blank)})")
     if leaks:
-        notice(
-            f"the split column puts {len(leaks)} patients in two parts, which flatters scores: {examples(sorted(leaks))}"
-        )
+        notice(f"the split column puts {len(leaks)} patients in two parts, which flatters scores: {examples(leaks)}")
     if "train" not in split.values():
         raise ValueError(
             "the table's split column leaves nothing to train on; mark rows as train, or remove the column"

@@ -63,13 +63,17 @@ def read_text(path: Path) -> str:
     return text
 
 
-def clean_caption(text: object, where: str) -> str:
-    """The caption on one line. `where` names its file and place."""
-    if not isinstance(text, str) or text.strip().lower() in MISSING:
-        raise ValueError(f"{where}: the caption is empty or not text; write one, or remove the entry")
+def one_line(text: str, where: str) -> str:
+    """A caption with single spaces for all its white space. `where` names its file and place."""
     if len(text) > MAX_CAPTION:
         raise ValueError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
     return " ".join(text.split())
+
+
+def clean_caption(text: object, where: str) -> str:
+    if not isinstance(text, str) or text.strip().lower() in MISSING:
+        raise ValueError(f"{where}: the caption is empty or not text; write one, or remove the entry")
+    return one_line(text, where)
 
 
 def clean_split(text: str, where: str) -> str | None:
