@@ -11,6 +11,7 @@ import numpy as np
 
 from .bleu import bleu, bleu_counts
 from .cider import cider
+from .meteor import EXACT_STEM, installed_language, meteor, meteor_counts
 from .rouge import rouge_l
 from .tokenizer import tokenize
 
@@ -51,10 +52,17 @@ def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> 
         return Statistic(counts, lambda sums: bleu(sums)[..., n - 1])
 
     statistics = {f"BLEU_{n}": bleu_up_to(n) for n in (1, 2, 3, 4)}
+    language = installed_language()
+    statistics[language.name] = Statistic(meteor_counts(candidates, references, language), meteor)
     statistics["ROUGE_L"] = Statistic.mean(rouge_l(candidates, references))
     statistics["CIDEr_D"] = Statistic.mean(cider(candidates, references))
 
     notices = []
+    if language is EXACT_STEM:
+        notices.append(
+            f"{language.name} lacks synonyms and paraphrases, so it does not compare with published METEOR; "
+            "for the full metric: pip install pycocoevalcap==1.2 (the meteor extra; no Java needed)"
+        )
     if len(candidates) == 1:
         notices.append("CIDEr-D weighs words by their rarity among the items scored, so one item alone scores 0")
     corpus = {name: float(s.formula(s.counts.sum(axis=0))) for name, s in statistics.items()}
