@@ -92,6 +92,14 @@ def fetch(source: str, *filenames: str) -> Path:
     )
 
 
+def read_text(path: Path) -> str:
+    """A side file, such as a model's vocabulary."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; download it again") from None
+
+
 def load_strict(module: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
     """Fill every parameter and buffer of `module`, or refuse. Tensors for parts it lacks, such as a head, are left."""
     own = module.state_dict()
