@@ -79,7 +79,8 @@ def spread_out(x: Tensor, k: int, seed: int) -> Tensor:
     for draw in draws:
         running = cost.cumsum(0)
         candidates = torch.searchsorted(running, draw * running[-1]).clamp_max(len(x) - 1)
-        costs = (F.linear(-2 * x[candidates], x, norms) + norms[candidates, None]).clamp_min(0).minimum(cost)
+        products = (x @ x[candidates].T).T.contiguous()  # [candidates, n]; BLAS is quicker with the tall one first
+        costs = (norms[candidates, None] - 2 * products + norms).clamp_min(0).minimum(cost)
         best = costs.sum(1).argmin(0, keepdim=True)
         chosen.append(candidates[best])
         cost = costs[best][0]

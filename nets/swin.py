@@ -200,6 +200,6 @@ class Swin(nn.Module):
                 fused, parts = f"{block}qkv.{kind}", [f"{block}{part}.{kind}" for part in ("query", "key", "value")]
                 if all(part in ours for part in parts):
                     ours[fused] = torch.cat([ours.pop(part) for part in parts])
-                if fused in ours:
+                if fused in ours and len(ours[fused]) % (3 * heads) == 0:  # a misfit is refused when it is loaded
                     ours[fused] = ours[fused].unflatten(0, (3, heads, -1)).transpose(0, 1).flatten(0, 2)
         return ours

@@ -44,7 +44,8 @@ def word_vectors(
         notice(f"{source} lacks {len(missing)} of {len(words)} words ({', '.join(missing[:8])}); they start at random")
     result = torch.randn(len(words), width, generator=torch.Generator().manual_seed(0)) / math.sqrt(width)
     if known.sum() > 1:
-        result[known] = standardise(resize(vectors[known], width))
+        # Without equal lengths, BERT's short vectors fall into one giant cluster and its long ones stay alone.
+        result[known] = F.normalize(standardise(resize(vectors[known], width)), dim=1)
     return standardise(result)
 
 

@@ -1,0 +1,223 @@
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from pretrained import downloaded
+from torch import nn
+
+from nets import weights
+from nets.weights import DTYPES, fetch, load_strict, read_weights
+
+TENSORS = {"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)}
+BODY = safetensors.torch.save(TENSORS)
+ROUTE = "/owner/model/resolve/main/"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """A route is a body, a status code, or (status, headers, body)."""
+
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers.get("Authorization")))
+        reply = self.server.routes.get(self.path, 404)
+        if isinstance(reply, int):
+            reply = (reply, {}, b"")
+        status, headers, body = (200, {}, reply) if isinstance(reply, bytes) else reply
+        self.send_response(status)
+        for name, value in (headers or {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start():
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.routes, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def hub(serve, tmp_path, monkeypatch):
+    server = serve()
+    monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr("urllib.request._opener", None)
+    return server
+
+
+def cached():
+    return [path.name for path in weights.cache_folder().rglob("*") if path.is_file()]
+
+
+def pickled(tmp_path, thing):
+    torch.save(thing, tmp_path / "saved.pth")
+    return tmp_path / "saved.pth"
+
+
+@given(st.lists(st.tuples(st.sampled_from(list(DTYPES.values())), st.lists(st.integers(0, 4), max_size=3)), max_size=5))
+def test_safetensors_reader_equals_the_library(tmp_path_factory, kinds):
+    torch.manual_seed(0)
+    tensors = {f"é.{i}": (9 * torch.rand(shape)).to(dtype) for i, (dtype, shape) in enumerate(kinds)}
+    path = tmp_path_factory.mktemp("read") / "model.safetensors"
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    torch.testing.assert_close(read_weights(str(path)), tensors, rtol=0, atol=0)
+
+
+def test_changing_a_tensor_leaves_its_file_alone(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(BODY)
+    read_weights(str(tmp_path))["bias"].zero_()
+    assert (tmp_path / "model.safetensors").read_bytes() == BODY
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pth"])
+def test_a_truncated_file_is_named_and_kept(tmp_path, name):
+    whole = pickled(tmp_path, TENSORS).read_bytes() if name == "a.pth" else BODY
+    for length in range(0, len(whole), len(whole) // 20):
+        (tmp_path / name).write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=f"{name} is cut short"):
+            read_weights(str(tmp_path / name))
+        assert (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"dtype": "F7"}, {"shape": [10**30]}, {"shape": "2"}, {"shape": [-1, -2]}, {"data_offsets": [-8, 0]}, None],
+)
+def test_a_foreign_safetensors_header_is_refused(tmp_path, change):
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"x": entry | change}).encode() if change else b"[" * 100_000
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        read_weights(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [TENSORS, {"model": TENSORS, "epoch": 3}, {"state_dict": {f"module.{k}": v for k, v in TENSORS.items()}}],
+)
+def test_pytorch_files_are_unwrapped(tmp_path, saved):
+    torch.testing.assert_close(read_weights(str(pickled(tmp_path, saved))), TENSORS)
+
+
+def test_nothing_is_unpickled_as_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    with pytest.raises(ValueError, match="Python objects"):
+        read_weights(str(pickled(tmp_path, {"model": MakesAFolder()})))
+    assert not (tmp_path / "made").exists()
+
+
+def test_wrong_sources_are_named_without_a_request(hub, tmp_path):
+    with pytest.raises(ValueError, match="no named tensors"):
+        read_weights(str(pickled(tmp_path, [1, 2])))
+    with pytest.raises(FileNotFoundError, match="holds no model.safetensors"):
+        read_weights(str(tmp_path))
+    for typo in ("weights/swin.pth", "../absent", "/absent/model", "a/b/c", "resnet18"):
+        with pytest.raises(FileNotFoundError, match="no such file or folder"):
+            read_weights(typo)
+    with pytest.raises(ValueError, match="no model named 'resnet19'"):
+        read_weights("torchvision:resnet19")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_hub_model_is_downloaded_once(hub, tmp_path, name):
+    hub.routes[ROUTE + name] = BODY if name == "model.safetensors" else pickled(tmp_path, TENSORS).read_bytes()
+    torch.testing.assert_close(read_weights("owner/model"), TENSORS)
+    hub.requests.clear()
+    torch.testing.assert_close(read_weights("owner/model"), TENSORS)
+    assert not hub.requests
+
+
+def test_urls_and_torchvision_names(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    assert weights.torchvision_url("resnet18") == torchvision.models.ResNet18_Weights.IMAGENET1K_V1.url
+    monkeypatch.setattr(weights, "torchvision_url", lambda name: f"{hub.url}/{name}.pth")
+    hub.routes = {"/resnet18.pth": pickled(tmp_path, TENSORS).read_bytes(), "/a.safetensors?download=1": BODY}
+    for source in ("torchvision:resnet18", f"{hub.url}/a.safetensors?download=1"):
+        torch.testing.assert_close(read_weights(source), TENSORS)
+    assert [token for _, token in hub.requests] == [None, None]
+
+
+def test_the_token_stays_with_the_hub(hub, serve, monkeypatch):
+    storage = serve()
+    storage.routes["/blob"] = b"[PAD]"
+    hub.routes[ROUTE + "vocab.txt"] = (302, {"Location": "/renamed"}, b"")
+    hub.routes["/renamed"] = (302, {"Location": f"{storage.url}/blob"}, b"")
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    assert fetch("owner/model", "vocab.txt").read_bytes() == b"[PAD]"
+    assert hub.requests[0] == (ROUTE + "vocab.txt", "Bearer made-up")
+    assert storage.requests == [("/blob", None)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ((200, {"Content-Length": len(BODY)}, BODY[:50]), "cut off.*local path"),
+        ((200, {"Transfer-Encoding": "chunked"}, b"ff\r\n" + BODY[:50]), "local path"),
+        ((200, {"Connection": "close"}, BODY[:-4]), "cut short"),
+        (b"<html>Please sign in</html>", "not a safetensors file"),
+        (401, "HF_TOKEN.*local path"),
+        (404, "check the name.*local path"),
+        (503, "503.*local path"),
+    ],
+)
+def test_a_failed_download_leaves_nothing_and_can_be_retried(hub, reply, message):
+    hub.routes[ROUTE + "model.safetensors"] = reply
+    with pytest.raises((OSError, ValueError), match=message) as failure:
+        read_weights("owner/model")
+    assert "\n" not in str(failure.value) and cached() == []
+    hub.routes[ROUTE + "model.safetensors"] = BODY
+    torch.testing.assert_close(read_weights("owner/model"), TENSORS)
+
+
+def test_ranks_download_at_once(hub):
+    tensors = {"big": torch.arange(1e6)}
+    hub.routes[ROUTE + "model.safetensors"] = safetensors.torch.save(tensors)
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(read_weights, ["owner/model"] * 4):
+            torch.testing.assert_close(result, tensors)
+    assert cached() == ["model.safetensors"]
+
+
+def test_load_strict():
+    def stack(depth, width=3):
+        return nn.Sequential(*(nn.BatchNorm1d(width) for _ in range(depth)))
+
+    saved = {key: tensor + 2 for key, tensor in stack(2).state_dict().items() if "num_batches" not in key}
+    load_strict(model := stack(2), saved | {"head.weight": torch.ones(1)}, "file")
+    assert all(torch.equal(model.state_dict()[key], tensor) for key, tensor in saved.items())
+    for other, message in ((stack(3), "lacks 4 of 15"), (stack(2, 4), r"is \[3\], not \[4\]"), (stack(1), "deeper")):
+        with pytest.raises(ValueError, match=f"^file does not fit.*{message}"):
+            load_strict(other, saved, "file")
+
+
+def test_real_resnet18_loads_into_torchvision():
+    folder = downloaded("timm/resnet18.a1_in1k")
+    load_strict(model := torchvision.models.resnet18(), read_weights("timm/resnet18.a1_in1k"), "resnet18")
+    torch.testing.assert_close(dict(model.state_dict()), safetensors.torch.load_file(folder / "model.safetensors"))
