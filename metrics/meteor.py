@@ -29,7 +29,7 @@ import numpy as np
 ALPHA, BETA, GAMMA, DELTA = 0.85, 0.2, 0.6, 0.75
 EXACT, STEM, SYNONYM, PARAPHRASE = 1.0, 0.6, 0.8, 0.6  # the weight of each kind of match
 BEAM = 40
-COVERAGE, CHUNK = 1 << 44, 1 << 28  # a path's cost ranks by most coverage, then fewest chunks, then least distance
+COVERAGE, CHUNK = 1 << 58, 1 << 40  # a path's cost ranks by most coverage, then fewest chunks, then least distance
 LONGEST_PHRASE = 7
 BATCH = 250  # items whose paraphrases are looked up together
 # WordNet's endings and what replaces them: nouns, then verbs, then adjectives.
@@ -122,8 +122,8 @@ def paraphrase_index(table: Path) -> np.ndarray:
     with gzip.open(table) as file:
         while more := file.read(block - len(rest)):
             text = np.frombuffer(rest + more, dtype=np.uint8)
-            ends = np.flatnonzero(text == ord("\n"))
-            ends = ends[: len(ends) // 3 * 3].reshape(-1, 3).T  # an entry's lines: probability, phrase, paraphrase
+            breaks = np.flatnonzero(text == ord("\n"))
+            ends = breaks[: len(breaks) // 3 * 3].reshape(-1, 3).T  # lines: probability, phrase, paraphrase
             parts.append(hashes(text, ends[:2] + 1, ends[1:]))
             rest = text[ends[2, -1] + 1 :].tobytes()
     index = np.concatenate(parts, axis=1)
@@ -304,10 +304,13 @@ def item_counts(
 ) -> list[tuple[float, ...]]:
     """The counts of a candidate, sentences[0], against each of the other sentences."""
     candidate = [describe(word) for word in sentences[0]]
+    stems, meanings = {word.stem for word in candidate}, {sense for word in candidate for sense in word.senses}
 
     @cache
     def related(word: str) -> list[tuple[int, float]]:
         _, root, senses, _ = describe(word)
+        if root not in stems and senses.isdisjoint(meanings):
+            return []
         found = [(i, EXACT) for i, other in enumerate(candidate) if other.text == word]
         found += [(i, STEM) for i, other in enumerate(candidate) if other.stem == root and other.text != word]
         similar = [i for i, other in enumerate(candidate) if not senses.isdisjoint(other.senses)]
@@ -320,7 +323,7 @@ def item_counts(
         for rank, other in enumerate(paraphrases.get(phrase, ())):
             offers[other].append((i, m, rank))
 
-    rows = []
+    rows: list[tuple[float, ...]] = []
     for words, found in zip(sentences[1:], phrases[1:], strict=True):
         matches = [[(i, 1, j, 1, weight) for i, weight in related(word)] for j, word in enumerate(words)]
         if words == sentences[0]:

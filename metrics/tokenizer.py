@@ -61,7 +61,7 @@ RULES = [
         r"[-+]?(?:\d*(?:[.:,]\d+)+|\d+)",  # 2:10, 30.5
         r"[⁺⁻]?[⁰¹²³⁴-⁹]+|[₊₋]?[₀-₉]+",
         r"(?:\d{1,4}[- \xa0])?\d{1,4}[/⁄]\d{1,4}",  # 1 1/2
-        r"(?i:-[lr][rcs]b-|c\+\+|[cf]#|pro-|anti-|&lt;|&gt;|&amp;|&quot;)|[A-Z]*\$",
+        r"(?i:-[lr][rcs]b-|c\+\+|[cf]#|pro-|anti-|&(?:lt|gt|amp|quot|nbsp|apos);)|[A-Z]*\$",
         rf"{SLASHED}(?:\\?/{SLASHED}){{1,2}}",  # n/c
         rf"([A-Za-z])\.\s+(?=[A-Z])(?i:{SENTENCE_OPENERS})\s",  # vitamin C|. The
         rf"((?:{MAY_END_A_SENTENCE})\.)(?s:..)",
@@ -95,7 +95,7 @@ RESPELLED = (
     | {clitic.replace("'", mark): clitic for clitic in ("'s", "'m", "'d", "'re", "'ve", "'ll", "n't") for mark in "’‘`"}
     | {word.replace(" ", ""): word for word in ("can not", "gon na", "wan na", "got ta", "lem me", "gim me")}
 )
-DROPPED = re.compile(r"""[?!,:;"–—―‒…‐‑‹›„‚]|\.+|-{1,4}|&quot;|['`‘’“”«»]+""")
+DROPPED = re.compile(r"""[?!,:;"–—―‒…‐‑‹›]|\.+|-{1,4}|&(?:quot|nbsp|apos);|['`‘’“”«»]+""")
 
 
 def tokenize(text: str) -> str:
