@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def spreadsheet_text(cell: str) -> str:
+    """A CSV cell that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return "'" + cell if cell.lstrip()[:1] in ("=", "+", "-", "@") or cell[:1] in ("\t", "\r") else cell
+
+
 def say(text: str) -> None:
     """A line on stderr from whichever rank calls it."""
     print(("\r\x1b[K" if sys.stderr.isatty() else "") + printable(text), file=sys.stderr, flush=True)
