@@ -50,7 +50,7 @@ def _bag(path: Path) -> Iterator[tuple[Any, Any]]:
             content = _load(path, stack)
             named = content if isinstance(content, Mapping) else {"features": content}
             features, coords, keys = named.get("features"), named.get("coords"), [str(key) for key in named]
-        if getattr(features, "shape", None) is None:
+        if features is None or getattr(features, "shape", None) is None:
             found = ", ".join(keys[:5]) if features is None else type(features).__name__
             raise ValueError(f"{path}: no array named 'features' (found: {found}); extract the patch features first")
         shape = list(features.shape)

@@ -23,7 +23,7 @@ ANNOTATION_NAMES = (  # what a data folder is searched for, best first
 )
 COCO_FILE = re.compile(r"captions_(train|val)(\d*)\.json", re.IGNORECASE)
 FLICKR_LIST = re.compile(r"flickr.*\.(train|dev|val|test)images\.txt", re.IGNORECASE)
-TOKEN_LINE = re.compile(r"([^\t#,]+)#\d+(?:[ \t]+(.*))?")
+TOKEN_LINE = re.compile(r'"?([^\t#,"]+)#\d+"?(?:[ \t]+(.*))?')
 HELD_OUT = 5000  # the most photos that COCO's val file gives to validation, and to test
 DEPTH = 3  # levels of folders that are searched
 
@@ -82,12 +82,16 @@ def json_id(value: object, where: str) -> str:
     return str(value).strip()
 
 
+def _integer(key: str) -> int | None:
+    return int(key) if re.fullmatch(r"0|[1-9][0-9]{0,18}", key) else None
+
+
 def _karpathy(data: dict[str, Any], path: Path) -> Iterator[Entry]:
     for place, image in enumerate(data["images"]):
         where = f"{path}, images[{place}]"
         name = json_id(image["filename"], where)
         texts = [line["raw"] if "raw" in line else " ".join(line["tokens"]) for line in image["sentences"]]
-        number = coco_id(name) if image.get("cocoid") is None else int(json_id(image["cocoid"], where))
+        number = None if image.get("cocoid") is None else _integer(json_id(image["cocoid"], where))
         split = clean_split(str(image.get("split") or ""), where)
         folder = f"{image['filepath'].strip()}/" if image.get("filepath") else ""
         yield Entry(folder + name, [clean_caption(text, where) for text in texts], split, number)
@@ -97,7 +101,7 @@ def _coco(data: dict[str, Any], path: Path) -> Iterator[Entry]:
     captions = defaultdict(list)
     for place, note in enumerate(data["annotations"]):
         where = f"{path}, annotations[{place}]"
-        captions[json_id(note["image_id"], where)].append(clean_caption(note["caption"], where))
+        captions[json_id(note["image_id"], where)].append(clean_caption(note.get("caption"), where))
     names: dict[str, str] = {}
     for place, image in enumerate(data.get("images") or []):
         where = f"{path}, images[{place}]"
@@ -110,9 +114,7 @@ def _coco(data: dict[str, Any], path: Path) -> Iterator[Entry]:
             f'{path}: {len(strays)} image ids are not in "images" ({examples(strays)}); add or remove them'
         )
     for key in names or captions:
-        yield Entry(
-            names.get(key, key), captions[key], None, int(key) if re.fullmatch(r"0|[1-9][0-9]{0,18}", key) else None
-        )
+        yield Entry(names.get(key, key), captions[key], None, _integer(key))
 
 
 def _json(text: str, path: Path) -> list[Entry]:
@@ -129,7 +131,9 @@ def _json(text: str, path: Path) -> list[Entry]:
 def _tokens(text: str, path: Path) -> Iterator[Entry]:
     for number, line in enumerate(text.split("\n"), 1):
         if match := TOKEN_LINE.fullmatch(line.strip()):
-            yield Entry(match[1], [clean_caption(match[2], f"{path}, line {number}")])
+            quoted = re.fullmatch(r'"((?:[^"]|"")*+)"', match[2] or "")  # as a spreadsheet saves it
+            caption = quoted[1].replace('""', '"') if quoted else match[2]
+            yield Entry(match[1].strip(), [clean_caption(caption, f"{path}, line {number}")])
         elif line.strip():
             raise ValueError(
                 f"{path}, line {number}: expected name.jpg#0, a tab and a caption; mend or remove the line"
@@ -219,8 +223,8 @@ def find_annotations(path: Path) -> list[Path]:
 def _one_set(files: list[Path], folder: Path) -> list[Path]:
     years = {file: match[2] for file in files if (match := COCO_FILE.fullmatch(file.name))}
     if years:  # the latest edition whose photos are there
-        year = max(years.values(), key=lambda year: (any(folder.glob(f"*[nl]{year}")), year))
-        files = [file for file in years if years[file] == year]
+        year = max(years.values(), key=lambda year: ((folder / f"train{year}").is_dir(), year))
+        files = sorted((file for file in years if years[file] == year), key=lambda file: file.name)
     if len(files) > 1 and not (years and len({file.name for file in files}) == len(files)):
         raise ValueError(
             f"{folder}: several caption files ({examples([str(file) for file in files])}); name one of them"

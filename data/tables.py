@@ -1,8 +1,8 @@
 """Caption tables as people save and type them: the one reader of delimited text, and the slide table on top of it."""
 
 import csv
-import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from pathlib import Path
 MAX_BYTES = 500_000_000  # Karpathy's COCO file has 144 MB
 MAX_LINES = 5_000_000
 MAX_CAPTION = 20_000  # characters
+MAX_ROW = 100_000  # characters
 MAX_TITLE_LINES = 50
 
 COLUMNS = {  # each column's accepted names, best first, in lower case and without spaces or punctuation
@@ -27,6 +28,7 @@ PARTS = {
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
+CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")  # a terminal's colour codes too
 EDGES = re.compile(r"\A[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+\Z")
 
 
@@ -48,14 +50,15 @@ def read_text(path: Path) -> str:
     too_large = f"{path}: over the limit of {MAX_BYTES // 10**6} MB or {MAX_LINES:,} lines; use a part of it"
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(too_large)
-    remedy = 'not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
+    remedy = 'save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: {remedy}") from None
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
     if "\0" in text:
-        raise ValueError(f"{path}: {remedy}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: a NUL byte, as in UTF-16 or a binary file; remove it, or {remedy}")
     if text.count("\n") > MAX_LINES:
         raise ValueError(too_large)
     if not text or text.isspace():
@@ -64,20 +67,25 @@ def read_text(path: Path) -> str:
 
 
 def one_line(text: str, where: str) -> str:
-    """A caption with single spaces for all its white space. `where` names its file and place."""
+    """A caption with single spaces for white space and control characters. `where` names its file and place."""
     if len(text) > MAX_CAPTION:
         raise ValueError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
-    return " ".join(text.split())
+    return " ".join(CONTROL.sub(" ", text).split())
 
 
 def clean_caption(text: object, where: str) -> str:
-    if not isinstance(text, str) or text.strip().lower() in MISSING:
+    if not isinstance(text, str) or (text := one_line(text, where)).lower() in MISSING:
         raise ValueError(f"{where}: the caption is empty or not text; write one, or remove the entry")
-    return one_line(text, where)
+    return text
+
+
+def _fold(value: str) -> str:
+    """A keyword without what typing varies: case, spacing, full-width letters and a full stop."""
+    return "".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
 
 
 def clean_split(text: str, where: str) -> str | None:
-    word = text.strip().lower()
+    word = _fold(text)
     if word not in PARTS and word not in MISSING:
         raise ValueError(f"{where}: unknown split {text[:40]!r}; write train, val or test")
     return PARTS.get(word)
@@ -93,7 +101,7 @@ def _header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str], dict
     for number, line in zip(range(1, MAX_TITLE_LINES + 2), lines, strict=False):
         first = first or line.strip()[:60]
         for separator in ",;\t|":
-            cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+            cells = next(csv.reader([line[:MAX_ROW]], delimiter=separator, skipinitialspace=True), [])
             keys = [_key(cell) for cell in cells]
             found = {column: [name for name in names.split() if name in keys] for column, names in COLUMNS.items()}
             best = {column: names[0] for column, names in found.items() if names}
@@ -113,6 +121,8 @@ def _records(path: Path, lines: Iterator[str], separator: str, line: int) -> Ite
 
     def feed() -> Iterator[str]:
         for text in lines:
+            if len(text) > MAX_ROW:
+                raise csv.Error
             taken.append(text)
             yield text
 
@@ -127,41 +137,45 @@ def _records(path: Path, lines: Iterator[str], separator: str, line: int) -> Ite
             taken.clear()
     except csv.Error:
         raise ValueError(
-            f"{path}, line {line}: a quote is never closed, or a cell is over the limit of {MAX_CAPTION:,} characters; "
+            f"{path}, line {line}: a quote is never closed, or the row is over the limit of {MAX_ROW:,} characters; "
             'close the quote, and write "" for one inside a cell'
         ) from None
 
 
 def _rejoined(raw: str, separator: str) -> list[str]:
     """The cells of a row typed without quotes: a comma that a space follows is prose, not a separator."""
-    cells: list[list[str]] = []
+    cells: list[str] = []
     for cell in next(csv.reader([raw], delimiter=separator)):
-        if cells and cell.startswith(" "):
-            cells[-1].append(cell)
+        if cells and cell.startswith(" ") and cell.strip():
+            cells[-1] += separator + cell
         else:
-            cells.append([cell])
-    return [separator.join(pieces) for pieces in cells]
+            cells.append(cell)
+    return cells
 
 
 def read_table(path: Path, notice: Callable[[str], None]) -> list[tuple[str, dict[str, str]]]:
     """Each row's place ("file, line 3") and its cells, under the keys of COLUMNS. A blank or absent cell is ""."""
-    lines = io.StringIO(read_text(path) + "\n\n")
+    lines = (line[0] for line in re.finditer(r".*\n", read_text(path) + "\n\n"))
     start, separator, header, columns = _header(path, lines)
     named = [place for place, name in enumerate(header) if name.strip()]
-    width, rows = named[-1] + 1, []
+    width, naming, rows, mended = named[-1] + 1, columns.get("id", columns.get("image", 0)), [], []
     if unused := [repr(header[place].strip()) for place in named if place not in columns.values()]:
         notice(f"{path}: columns not used: {examples(unused)}")
     for line, raw, cells in _records(path, lines, separator, start + 1):
         where, filled = f"{path}, line {line}", [cell for cell in cells if cell.strip()]
-        if not filled or (len(filled) == 1 and raw.startswith("#")):
+        if not filled or (len(filled) == 1 and raw.startswith(("#", "```"))):
             continue
-        if any(cell.strip() for cell in cells[width:]):
+        spills = any(cell.strip() for cell in cells[width:])
+        if spills or len(cells) > len(header):
             prose = _rejoined(raw, separator)
-            if len(prose) >= width and not any(cell.strip() for cell in prose[width:]):
+            fits = width <= len(prose) < len(cells) and not any(cell.strip() for cell in prose[width:])
+            if fits and prose[naming].strip() == cells[naming].strip():
                 cells = prose
-            elif len(cells) > len(header) == 2 and columns["text"] == 1 and '"' not in raw:
+                mended.append(str(line))
+            elif spills and len(header) == 2 and columns["text"] == 1 and '"' not in raw:
                 cells = raw.split(separator, 1)
-            elif len(cells) > len(header):
+                mended.append(str(line))
+            elif spills and len(cells) > len(header):
                 raise ValueError(
                     f"{where}: {len(cells)} cells under {width} columns; put cells that hold {separator!r} in quotes"
                 )
@@ -176,15 +190,17 @@ def read_table(path: Path, notice: Callable[[str], None]) -> list[tuple[str, dic
         for column in ("subtype", "patient"):
             row[column] = "" if row[column].lower() in MISSING else " ".join(row[column].split())
         rows.append((where, row))
+    if mended:
+        notice(f"{path}: {len(mended)} rows have an unquoted {separator!r}, read as text (lines {examples(mended)})")
     if not rows:
         raise ValueError(f"{path}: no rows under the header; add one for each caption")
     return rows
 
 
 def _spellings(values: list[str]) -> dict[str, str | None]:
-    """Map values that differ only in case or spacing to the commonest of them, and a blank to None."""
+    """Map the ways that a value is typed to the commonest of them, and a blank to None."""
     best: dict[str, str] = {}
-    keys = {value: "".join(value.casefold().split()) for value in values}
+    keys = {value: _fold(value) for value in set(values)}
     for value, _ in sorted(Counter(values).items(), key=lambda item: (-item[1], item[0])):
         best.setdefault(keys[value], value)
     return {value: best[key] or None for value, key in keys.items()}

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 
 SLIDE_SUFFIXES = tuple(".svs .tif .tiff .ndpi .vms .vmu .scn .mrxs .svslide .bif .dcm .czi .avs".split())  # noqa: SIM905
 PLAUSIBLE_MPP = (0.05, 10.0)  # 300 dpi is 85 microns a pixel
@@ -27,6 +27,10 @@ MIN_TISSUE, MAX_INK = 0.25, 0.2  # shares of a patch
 BLOCK, MAX_REGION = 2048, 8192  # the side of one read for the overview, and the most for one patch
 INSTALL = 'run pip install ".[slides]" in the clone'
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _blurred(values: np.ndarray, radius: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(values.round().astype(np.uint8)).filter(ImageFilter.BoxBlur(radius)), np.float32)
 
 
 def tissue_and_ink(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
@@ -40,16 +44,19 @@ def tissue_and_ink(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     if len(clear) >= 0.3 * len(sample):  # take the lamp's tint out
         gains = 255 / np.median(clear, axis=0)
         picture = picture.point([min(255, round(value * gain)) for gain in gains for value in range(256)])
-    hue, saturation, bright = (np.asarray(band, np.float32) for band in picture.convert("HSV").split())
-    hue, saturation = hue * (360 / 255), saturation / 255
+    hue, saturation, bright = (np.array(band, np.float32) for band in picture.convert("HSV").split())
+    hue *= 360 / 255
+    saturation /= 255
     colour = saturation * bright  # the strongest channel less the weakest
     dark = 255 - bright + colour  # how far the weakest lies under glass
-    stained = (hue >= 243) & (hue <= 353) & (colour >= 10) & (colour >= 0.12 * dark) & (bright >= 50)
-    pen = ((hue < 258) & (saturation > 0.6)) | ((hue > 340) & (saturation > 0.7) & (bright > 130))
+    stained = (hue >= 242) & (hue <= 353) & (colour >= 10) & (colour >= 0.12 * dark) & (bright >= 50)
+    pen = ((hue < 247) & (saturation > 0.6)) | ((hue > 344) & (saturation > 0.7) & (bright > 130))
     ink = pen | (~stained & (dark > 70))
-    near = np.pad(ink, 1)  # JPEG smears a pen's colour into the next pixel
-    near = near[:-2] | near[1:-1] | near[2:]
-    return stained & ~(near[:, :-2] | near[:, 1:-1] | near[:, 2:]), ink
+    inky = _blurred(255 * ink, 24) > np.maximum(3, _blurred(255 * (stained & (hue >= 250) & (hue <= 338)), 24))
+    stained &= ~pen & ~(inky & ((hue < 258) | (hue > 338)))  # where ink abounds, the outer hues are a pen's thin edge
+    # JPEG smears colour over a few pixels and shifts its hue, so a pixel counts only where stain prevails around it.
+    stain, around = _blurred(dark * stained, 3), _blurred(dark, 3)
+    return stained & (stain >= 0.7 * around) & (dark >= 0.5 * around), ink
 
 
 def _on_white(region: Image.Image) -> Image.Image:
