@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from data.images import is_image
 from data.references import Reference, read_predictions, read_references
 from engine.console import guarded, notice, printable
 from metrics.scores import compare, evaluate, intervals
@@ -47,6 +48,8 @@ def pair(path: Path, references: dict[str, Reference], split: str | None) -> tup
     unknown = []
     for name, caption in predictions.items():
         key = name if name in references else aliases.get(name)
+        if key is None and is_image(name) and Path(name).stem in references:  # a table may leave out the suffix
+            key = Path(name).stem
         if key is None:
             unknown.append(name)
         elif paired.setdefault(key, caption) != caption:

@@ -28,11 +28,12 @@ from engine.devices import World, start_world
 from engine.files import content_digest, digest
 from engine.fit import Stage, fit, warm_cosine
 from engine.flags import COUNT, REAL, SHARE, WHOLE, TrainingParser
-from engine.report import Case, print_cases, training_report
+from engine.report import Case, publish
 from engine.run import Run, open_run
-from metrics.baselines import commonest, format_scoreboard, habits, scoreboard
+from metrics.baselines import format_scoreboard, habits
 from metrics.cider import cider
 from metrics.reward import Reward
+from metrics.summary import item_scores, summary
 from metrics.tokenizer import tokenize
 from nets.checkpoint import Checkpoint, load_checkpoint
 from nets.ensemble import Ensemble
@@ -73,9 +74,9 @@ def flags() -> TrainingParser:
     fixed("--weights", str, None, "the backbone's: a Hugging Face name, a file, or random [the published ones]")
     fixed("--frozen", bool, (False, True, False), "do not train the backbone, and cache its features")
     fixed("--init", Path, None, "start from this model.pt, and take its architecture and vocabulary")
-    fixed("--width", COUNT, (512, 256, 64), "of the aggregation blocks and the decoder")
+    fixed("--width", COUNT, (512, 192, 64), "of the aggregation blocks and the decoder")
     fixed("--heads", COUNT, (8, 4, 4), "attention heads")
-    fixed("--hidden", COUNT, (2048, 512, 128), "feed-forward width")
+    fixed("--hidden", COUNT, (2048, 384, 128), "feed-forward width")
     fixed("--layers", COUNT, (3, 2, 2), "decoder layers")
     fixed("--dropout", SHARE, (0.1, 0.1, 0.0), "outside the backbone")
     fixed("--drop-path", SHARE, (0.5, 0.0, 0.0), "in the backbone; the paper has 0.1 for Swin-L")
@@ -92,7 +93,7 @@ def flags() -> TrainingParser:
     fixed("--augment", bool, (True, False, False), "random crops, flips, RandAugment and erasing")
     fixed("--one-caption", bool, False, "a backbone pass for each caption, as in the paper; use with --batch 50")
     fixed("--reward-end", bool, True, "the reward counts the end token; the paper's does not")
-    goal("--epochs", WHOLE, (20, 6, 20), "of cross-entropy")
+    goal("--epochs", WHOLE, (20, 7, 20), "of cross-entropy")
     goal("--scst-epochs", WHOLE, (30, 3, 2), "of self-critical training, at most")
     goal("--beam", COUNT, 5, "beam width, and samples a photo in self-critical training")
     free("--batch", COUNT, (10, 16, 16), "photos a rank in cross-entropy, each with all its captions")
@@ -270,26 +271,14 @@ def report(
     run: Run, about: dict[str, Any], photos: list[Photo], systems: dict[str, list[str]], log: list[dict[str, Any]]
 ) -> None:
     """The test split's predictions, and their scores beside a baseline that never sees the photo."""
-    test, seen = [p for p in photos if p.split == "test"], [c for p in photos if p.split == "train" for c in p.captions]
-    captions, references = systems["model"], [list(photo.captions) for photo in test]
-    ids = [photo.id if photo.coco_id is None else photo.coco_id for photo in test]
-    run.write_json("predictions.json", [{"image_id": i, "caption": c} for i, c in zip(ids, captions, strict=True)])
-    scores: dict[str, Any] = {"split_hash": split_hash({p.id: p.split for p in photos}), "test_items": len(test)}
-    cases = []
+    test = {photo.id: photo for photo in photos if photo.split == "test"}
+    captions, references = systems["model"], [list(photo.captions) for photo in test.values()]
+    scores = summary(systems, references, [text for p in photos if p.split == "train" for text in p.captions], notice)
+    scores["split_hash"] = split_hash({photo.id: photo.split for photo in photos})
+    numbers = [photo.id if photo.coco_id is None else photo.coco_id for photo in test.values()]
+    cases = list(map(Case, test, numbers, captions, references, item_scores(captions, references)))
+    publish(run, about, scores, log, cases, lambda name: open_image(test[name].path))
     if test:
-        board = scoreboard(systems | {"commonest caption": [commonest(seen)] * len(test)}, references, seen)
-        tokens, wanted = list(map(tokenize, captions)), [list(map(tokenize, texts)) for texts in references]
-        board["model"]["exact"] = float(np.mean([one in texts for one, texts in zip(tokens, wanted, strict=True)]))
-        scores |= board["model"]["scores"] | {"systems": board}
-        cases = list(map(Case, [photo.id for photo in test], captions, references, cider(tokens, wanted)))
-    paths = {photo.id: photo.path for photo in test}
-    run.write_json("scores.json", scores)
-    run.write(
-        "report.html",
-        training_report("PTSN training report", about, scores, log, cases, lambda i: open_image(paths[i])),
-    )
-    if test:
-        print_cases(cases)
         print(format_scoreboard(scores["systems"]))
 
 
@@ -336,7 +325,6 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
             systems["before self-critical training"] = describe(model, vocab, read, test, args.beam, world)
         if world.rank == 0:
             report(run, about, photos, systems, log)
-            run.finish()
 
 
 def main(argv: list[str] | None = None) -> int:

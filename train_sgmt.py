@@ -14,6 +14,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,13 +36,11 @@ from engine.evidence import mosaic
 from engine.files import content_digest, digest
 from engine.fit import Stage, fit, warm_cosine
 from engine.flags import COUNT, MPP, REAL, SHARE, WHOLE, TrainingParser, number
-from engine.report import Case, print_cases, training_report
+from engine.report import Case, publish
 from engine.run import Run, open_run
-from metrics.baselines import commonest, commonest_by_subtype, format_scoreboard, scoreboard
-from metrics.bleu import bleu, bleu_counts
-from metrics.cider import cider
-from metrics.diagnosis import learn_rule, slide_scores, stated
-from metrics.tokenizer import tokenize
+from metrics.baselines import format_scoreboard
+from metrics.diagnosis import learn_rule
+from metrics.summary import is_right, item_scores, quick_scores, slide_summary
 from nets.checkpoint import Checkpoint
 from nets.convnet import fold_batch_norm
 from nets.doubt import Doubt, coverage_curve
@@ -81,11 +80,11 @@ def flags() -> TrainingParser:
     fixed("--width", COUNT, (512, 128, 64), "of the transformer")
     fixed("--heads", COUNT, (8, 4, 4), "attention heads")
     fixed("--hidden", COUNT, (2048, 256, 128), "feed-forward width")
-    fixed("--layers", COUNT, (6, 2, 2), "in the encoder, and in the decoder")
+    fixed("--layers", COUNT, (6, 1, 2), "in the encoder, and in the decoder")
     fixed("--dropout", SHARE, (0.1, 0.1, 0.0), "in the transformer")
-    fixed("--feature-dropout", SHARE, (0.0, 0.3, 0.0), "on the backbone's features")
+    fixed("--feature-dropout", SHARE, (0.0, 0.75, 0.0), "on the backbone's features")
     fixed("--keep", ("last", "best"), ("last", "best", "best"), "which epoch's weights: best is by validation")
-    goal("--epochs", COUNT, (40, 60, 40), "passes over the training slides")
+    goal("--epochs", COUNT, (40, 40, 14), "passes over the training slides")
     goal("--infer-patches", COUNT, 64, "αM: the most patches in a vote")
     goal("--votes", COUNT, 10, "draws that vote on a caption; 1 is no voting")
     goal("--pool", WHOLE, 0, "votes share this many encoded patches; with 0 each draws afresh")
@@ -179,27 +178,14 @@ class Examiner:
         votes = max(1, min(8, each * len(slides) // sum(len(slide.bag) for slide in slides)))  # small bags, turned
         return torch.cat(self.each(slides, lambda reading: reading.features.cpu(), patches=each, votes=votes, pool=0))
 
-    def right(self, caption: str, row: SlideRow) -> bool:
-        """Whether it states the slide's subtype or, where there is none, is the slide's caption."""
-        if self.checkpoint.rule and row.subtype:
-            return stated(self.checkpoint.rule, caption) == row.subtype
-        return tokenize(caption) == tokenize(row.text)
-
     def quick_scores(self, slides: Sequence[Slide], **changes: int) -> dict[str, float]:
-        """With one vote. The first is the one that picks the best epoch."""
-        if not slides:
-            return {}
-        vocab, rows = Vocab(**self.checkpoint.vocabulary), [slide.row for slide in slides]
+        """With one vote. The first score picks the best epoch."""
+        vocab, rows, names = Vocab(**self.checkpoint.vocabulary), [s.row for s in slides], self.checkpoint.subtypes
         ballots = self.each(slides, lambda reading: reading.ballot, votes=1, **changes)
-        captions = [vocab.decode(ballot.captions[0][0]) for ballot in ballots]
-        tokens, wanted = list(map(tokenize, captions)), [[tokenize(row.text)] for row in rows]
-        scores = {"BLEU_4": bleu(bleu_counts(tokens, wanted).sum(0))[3], "CIDEr_D": cider(tokens, wanted).mean()}
-        if self.checkpoint.rule:
-            scores["diagnosis"] = np.mean(list(map(self.right, captions, rows)))
-        if names := self.checkpoint.subtypes:
-            picks = [names[ballot.logits.argmax()] for ballot in ballots if ballot.logits is not None]
-            scores["subtype"] = np.mean([pick == row.subtype for pick, row in zip(picks, rows, strict=True)])
-        return {name: float(value) for name, value in scores.items()}
+        scores = quick_scores(self.checkpoint.rule, [vocab.decode(ballot.captions[0][0]) for ballot in ballots], rows)
+        if picks := [names[ballot.logits.argmax()] for ballot in ballots if ballot.logits is not None]:
+            scores["subtype"] = fmean(pick == row.subtype for pick, row in zip(picks, rows, strict=True))
+        return scores
 
     def calibrate(self, train: Sequence[Slide], val: Sequence[Slide], target: float) -> None:
         """Learn what training patches look like, and set the thresholds of doubt on the validation slides."""
@@ -208,7 +194,8 @@ class Examiner:
         slides, vocab, names = val or train, Vocab(**self.checkpoint.vocabulary), self.checkpoint.subtypes
         doubt = Doubt.of_features(self.features(train))
         ballots, distances = zip(*self.each(slides, lambda r: (r.ballot, doubt.distance(r.features))), strict=True)
-        right = [self.right(vocab.decode(b.captions[0][0]), s.row) for b, s in zip(ballots, slides, strict=True)]
+        captions = [vocab.decode(ballot.captions[0][0]) for ballot in ballots]
+        right = [is_right(self.checkpoint.rule, text, s.row) for text, s in zip(captions, slides, strict=True)]
         doubt.calibrate(ballots, distances, [subtype_id(names, slide.row) for slide in slides], right, target)
         if doubt.threshold > 1:
             notice(f"no confidence makes {target:.0%} of validation slides right, so every caption will be uncertain")
@@ -250,7 +237,7 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
         items=len(train),
         load=load,
         loss=loss,
-        validate=lambda: examiner.quick_scores(val),
+        validate=lambda: examiner.quick_scores(val) if val else {},
         groups=[{"params": trained, "lr": args.lr, "weight_decay": args.weight_decay}],
         schedule=partial(warm_cosine, epochs=args.epochs) if args.schedule == "cosine" else lambda _: 1.0,
         keep_best=args.keep == "best",
@@ -258,65 +245,32 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
     )
 
 
-def test_scores(
-    examiner: Examiner, results: list[dict[str, Any]], train: list[Slide], test: list[Slide]
-) -> dict[str, Any]:
-    """The model beside baselines that never see the slide, its diagnoses, its doubt, and the paper's Figure 2b."""
-    rule, rows, seen = examiner.checkpoint.rule, [slide.row for slide in test], [slide.row.text for slide in train]
-    captions, texts = [result["caption"] for result in results], [row.text for row in rows]
-    systems, truth = (
-        {"model": captions, "commonest caption": [commonest(seen)] * len(rows)},
-        [r.subtype or "" for r in rows],
-    )
-    if rule:
-        known = [slide.row.subtype or "" for slide in train]
-        systems["commonest of the true subtype"] = commonest_by_subtype(seen, known, truth)
-    limits = [2**i for i in range(8) if i == 0 or 2 ** (i - 1) < max(len(slide.bag) for slide in test)]
-    sweep = [{"patches": limit} | examiner.quick_scores(test, patches=limit) for limit in limits]
-    if examiner.world.rank > 0:
-        return {}
-    board = scoreboard(systems, [[text] for text in texts], seen)
-    for name, said in systems.items():
-        board[name]["exact"] = float(np.mean([tokenize(a) == tokenize(b) for a, b in zip(said, texts, strict=True)]))
-        if rule:
-            board[name]["diagnosis_accuracy"] = float(np.mean(list(map(examiner.right, said, rows))))
-    scores = board["model"]["scores"] | {"systems": board, "patch_limits": sweep}
-    if rule and (labelled := [i for i, subtype in enumerate(truth) if subtype]):
-        said, wanted, true, head = (
-            [one[i] for i in labelled] for one in (captions, texts, truth, [r["subtype"] for r in results])
-        )
-        scores["slides"] = slide_scores(rule, said, wanted, true, head if examiner.checkpoint.subtypes else None)
-    right = list(map(examiner.right, captions, rows))
-    ok = [good for good, result in zip(right, results, strict=True) if result["status"] == "ok"]
-    curve = [point[1:] for point in coverage_curve([result["confidence"] for result in results], right)]
-    doubt = {"ok_share": len(ok) / len(rows), "ok_accuracy": float(np.mean(ok)) if ok else None, "curve": curve}
-    return scores | {"doubt": doubt | {"mean_agreement": float(np.mean([r["agreement"] for r in results]))}}
-
-
 def report(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], log: list[dict[str, Any]]) -> None:
+    """The test split beside baselines that never see the slide, with its doubt and the paper's Figure 2b."""
     test, checkpoint = parts["test"], examiner.checkpoint
+    rows, bags = [slide.row for slide in test], {slide.bag.id: slide.bag for slide in test}
     results = examiner.each(test, partial(judge, checkpoint))
-    scores = test_scores(examiner, results, parts["train"], test) if test else {}
+    limits = [2**i for i in range(8) if 2**i < 2 * max(map(len, bags.values()), default=0)]
+    sweep = [{"patches": limit} | examiner.quick_scores(test, patches=limit) for limit in limits]
     if run.world.rank > 0:
         return
-    split = {slide.row.id: part for part, slides in parts.items() for slide in slides}
-    scores |= {"split_hash": split_hash(split), "test_items": len(test)}
-    ids, captions, texts = [s.row.id for s in test], [r["caption"] for r in results], [[s.row.text] for s in test]
-    each = cider(list(map(tokenize, captions)), [[tokenize(text)] for (text,) in texts]) if test else []
-    cases = list(map(Case, ids, captions, texts, each))
+    captions, references = [result["caption"] for result in results], [[row.text] for row in rows]
+    scores: dict[str, Any] = {"split_hash": split_hash({s.row.id: part for part in parts for s in parts[part]})}
+    if test:
+        scores |= slide_summary(checkpoint.rule, results, rows, [slide.row for slide in parts["train"]], notice)
+        right = list(map(partial(is_right, checkpoint.rule), captions, rows))
+        scores["doubt"]["curve"] = [point[1:] for point in coverage_curve([r["confidence"] for r in results], right)]
+        scores["patch_limits"] = sweep
 
     def show(name: str) -> Image.Image | None:
-        bag = test[ids.index(name)].bag
+        bag = bags[name]
         pixels = pixels_of(bag.pixels if isinstance(bag, Cached) else bag, list(range(0, len(bag), len(bag) // 9 + 1)))
         return mosaic(list(pixels.values()))[0] if pixels else None
 
-    run.write_json("predictions.json", [{"image_id": case.id, "caption": case.caption} for case in cases])
-    run.write_json("scores.json", scores)
-    run.write("report.html", training_report("SGMT training report", checkpoint.about, scores, log, cases, show))
+    cases = list(map(Case, bags, bags, captions, references, item_scores(captions, references)))
+    publish(run, checkpoint.about, scores, log, cases, show)
     if test:
-        print_cases(cases)
         print(format_scoreboard(scores["systems"]))
-    run.finish()
 
 
 def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> None:

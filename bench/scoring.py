@@ -1,6 +1,6 @@
 """Time score.py against pycocoevalcap on the same two files, each in a fresh process. Needs Linux and Java.
 
-python bench/scoring.py datasets/flickr8k [--images 5000] [--output scoring.json]
+python -m bench.scoring datasets/flickr8k [--images 5000] [--output scoring.json]
 
 Each image keeps its five captions as references. Its candidate is one of them with the second half taken from another
 image's caption, so that it is partly right, as a model's is. score.py runs twice: cold, when it has to index METEOR's

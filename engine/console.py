@@ -1,5 +1,6 @@
 """The terminal: notices and progress on stderr, and a user's mistake as one line with an exit code."""
 
+import io
 import os
 import re
 import sys
@@ -59,6 +60,8 @@ def guarded(job: Callable[[], int], memory_advice: str = "") -> int:
     Throughout the project a user's mistake is a ValueError, an OSError or an ImportError whose message names the
     file, the cause and the remedy. Set PLAINCAP_DEBUG=1 to see the traceback as well.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a caption may hold letters that the terminal lacks
     try:
         return job()
     except KeyboardInterrupt:

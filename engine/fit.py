@@ -1,4 +1,4 @@
-"""The one training loop: AMP, DDP, accumulation, clipping, validation, early stopping and exact resume.
+"""The one training loop: epochs, validation, early stopping and exact resume.
 
 Every random draw is seeded from the run's seed and the position in training. That position, the weights and the
 optimiser are therefore the whole state, and a run can go on with another batch size or number of ranks.
@@ -10,18 +10,18 @@ import signal
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .console import Progress, notice
 from .devices import World
 from .run import Run
+from .update import Updater
 
 PATIENCE_WITH_NAN = 30  # updates in a row; a scaler takes up to 16 to find its scale
 
@@ -66,57 +66,6 @@ def warm_cosine(done: float, epochs: int) -> float:
     return min(1.0, 0.01 + 20 * share) * (1 + math.cos(math.pi * share)) / 2
 
 
-class _Loss(nn.Module):
-    """DDP sees only what goes through a module's forward."""
-
-    def __init__(self, model: nn.Module, loss: Callable[..., dict[str, Tensor]]) -> None:
-        super().__init__()
-        self.model, self.loss = model, loss
-
-    def forward(self, *batch: Any) -> dict[str, Tensor]:
-        return self.loss(*batch)
-
-
-class Updater:
-    """One optimiser step from one or more batches. It never waits for a GPU, and skips non-finite gradients."""
-
-    def __init__(self, model: nn.Module, stage: Stage, world: World) -> None:
-        self.stage, self.world = stage, world
-        self.optimizer = torch.optim.AdamW([dict(group) for group in stage.groups], fused=True)
-        self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        # On a GPU the scaler also serves bf16 and fp32, at a scale that never grows, as it can skip a step in place.
-        half = world.dtype == torch.float16
-        self.scaler = torch.amp.GradScaler(
-            world.device.type,
-            init_scale=2.0**16 if half else 1.0,
-            growth_interval=2000 if half else 2**30,
-            enabled=half or world.device.type == "cuda",
-        )
-        self.net: nn.Module = _Loss(model, stage.loss)
-        if world.size > 1:
-            self.net = DistributedDataParallel(self.net, broadcast_buffers=False, gradient_as_bucket_view=True)
-        self.failures = torch.zeros((), device=world.device)  # non-finite updates in a row
-
-    def __call__(self, batches: list[tuple[Sequence[Any], float]], rate: float) -> dict[str, Tensor]:
-        """Each batch comes with its weight in this rank's gradient. Returns the last one's logged values."""
-        for group, peak in zip(self.optimizer.param_groups, self.stage.groups, strict=True):
-            group["lr"] = peak["lr"] * rate
-        for i, (batch, weight) in enumerate(batches, 1):
-            net = self.net
-            with net.no_sync() if isinstance(net, DistributedDataParallel) and i < len(batches) else nullcontext():
-                with self.world.autocast():
-                    values = net(*map(self.world.send, batch))
-                self.scaler.scale(values["loss"] * weight).backward()
-        self.scaler.unscale_(self.optimizer)
-        finite = nn.utils.clip_grad_norm_(self.parameters, self.stage.clip or math.inf, foreach=None).isfinite()
-        if self.scaler.is_enabled() or finite:
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        self.failures = (self.failures + 1) * ~finite
-        return {name: value.detach().float().nan_to_num(0, 0, 0) for name, value in values.items()}
-
-
 @contextmanager
 def _held_signals() -> Iterator[list[int]]:
     """Note the first Ctrl-C and any SIGTERM instead of dying. A second Ctrl-C stops at once."""
@@ -152,7 +101,7 @@ def _updates(stage: Stage, world: World, epoch: int, seen: int) -> Iterator[tupl
 def fit(model: nn.Module, stage: Stage, run: Run, before: Sequence[dict[str, Any]] = ()) -> list[dict[str, Any]]:
     """Train, or go on training, and leave the chosen weights in the model. Returns the log, `before` included."""
     world, at = run.world, Position(list(before))
-    update = Updater(model, stage, world)
+    update = Updater(model, stage.loss, stage.groups, stage.clip, world)
     saved = run.load(stage.file)
     if saved and saved["position"]["before"] == at.before:  # else an earlier stage was extended: start over from it
         at = Position(**saved["position"])
@@ -188,13 +137,12 @@ def fit(model: nn.Module, stage: Stage, run: Run, before: Sequence[dict[str, Any
         model.eval()
         scores = stage.validate()
         score = next(iter(scores.values()), -math.inf)
-        if score > at.best_score:
-            at.best_score, at.best_epoch = score, at.epoch
+        if score >= at.best_score:  # a tie goes to the later weights, but is no gain
+            at.best_epoch = at.epoch if score > at.best_score or not scores else at.best_epoch
+            at.best_score = score
             if stage.keep_best:
-                trained = {name for name, p in model.named_parameters() if p.requires_grad} | set(
-                    dict(model.named_buffers())
-                )
-                at.best = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items() if name in trained}
+                frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+                at.best = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items() if name not in frozen}
         values = means() | {f"val_{name}": value for name, value in scores.items()}
         at.log.append({"stage": stage.name, "epoch": at.epoch} | values)
         at.sums = {}
@@ -211,6 +159,7 @@ def fit(model: nn.Module, stage: Stage, run: Run, before: Sequence[dict[str, Any
 
     if stage.validate_first and not at.log:
         validate()
+        save()
     progress = Progress(stage.unit, stage.epochs * stage.items, at.epoch * stage.items + at.seen)
     with _held_signals() as caught:
         while at.epoch < stage.epochs and not (at.best and 0 < stage.patience <= at.epoch - at.best_epoch):
@@ -225,13 +174,11 @@ def fit(model: nn.Module, stage: Stage, run: Run, before: Sequence[dict[str, Any
                     shown = means()["loss"]
                     if update.failures >= PATIENCE_WITH_NAN:
                         diverged()
-                progress.update(
-                    at.epoch * stage.items + seen, f"{stage.name} {at.epoch + 1}/{stage.epochs} | loss {shown:.4g}"
-                )
+                heading = f"{stage.name} {at.epoch + 1}/{stage.epochs} | loss {shown:.4g}"
+                progress.update(at.epoch * stage.items + seen, heading)
                 stop_if_asked(caught)
-                if time.monotonic() - last_save > (
-                    stage.save_every if seen < stage.items else min(60, stage.save_every)
-                ):
+                wait = stage.save_every if seen < stage.items else min(60, stage.save_every)  # validation may be long
+                if time.monotonic() - last_save > wait:
                     save()
             if update.failures >= PATIENCE_WITH_NAN or (0 < step <= update.failures and world.dtype != torch.float16):
                 diverged()

@@ -8,6 +8,7 @@ from PIL import Image
 
 from .console import printable
 from .markup import Html, chart, page, picture, table, tag
+from .run import Run
 
 METRICS = ("BLEU_4", "METEOR", "METEOR_exact_stem", "ROUGE_L", "CIDEr_D")
 SHARES = {"diagnosis_accuracy": "diagnosis right", "exact": "exact", "copied_from_training": "copied from training"}
@@ -22,17 +23,10 @@ SLIDE_FIGURES = {
 
 class Case(NamedTuple):
     id: str
+    image_id: str | int  # in predictions.json
     caption: str
     references: Sequence[str]
     score: float
-
-
-def print_cases(cases: Sequence[Case]) -> None:
-    """A few unseen items beside their references."""
-    for case in cases[:: len(cases) // 5 + 1]:
-        print(
-            f"{printable(case.id)}\n  caption:   {printable(case.caption)}\n  reference: {printable(case.references[0])}"
-        )
 
 
 def _scoreboard(systems: dict[str, Any]) -> list[Html]:
@@ -48,9 +42,7 @@ def _scoreboard(systems: dict[str, Any]) -> list[Html]:
             [name, *cells, *(f"{row[key]:.1%}" if key in row else "" for key in shares), row["distinct_captions"]]
         )
     parts = [table(["", *metrics, *(SHARES[key] for key in shares), "distinct captions"], rows)]
-    note = (
-        "With 95% bootstrap intervals. The commonest-caption rows never see an image, and come from the training split."
-    )
+    note = "With 95% bootstrap intervals. The commonest captions come from the training split, and see no image."
     parts.append(tag("p", note, class_="note"))
     if (
         model["distinct_captions"] == 1
@@ -123,3 +115,22 @@ def training_report(
         ]
         parts += [tag("h2", heading), table(["", "caption", "references", "CIDEr_D"], rows)] * bool(rows)
     return page(title, about, parts)
+
+
+def publish(
+    run: Run,
+    about: dict[str, Any],
+    scores: dict[str, Any],
+    log: Sequence[dict[str, Any]],
+    cases: Sequence[Case],
+    show: Callable[[str], Image.Image | None],
+) -> None:
+    """Write the test split's results into the run folder, and print a few beside their references."""
+    run.write_json("predictions.json", [{"image_id": case.image_id, "caption": case.caption} for case in cases])
+    run.write_json("scores.json", scores | {"test_items": len(cases)})
+    run.write("report.html", training_report(f"Training report: {run.folder.name}", about, scores, log, cases, show))
+    run.finish()
+    for case in cases[:: len(cases) // 5 + 1]:
+        print(
+            *map(printable, (case.id, f"  caption:   {case.caption}", f"  reference: {case.references[0]}")), sep="\n"
+        )

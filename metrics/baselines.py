@@ -1,7 +1,7 @@
 """Captioners that never see the image, and the table that sets a model beside them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .diagnosis import majority
 from .scores import evaluate, intervals
@@ -43,7 +43,7 @@ def habits(candidates: Sequence[str], train_captions: Sequence[str]) -> dict:
 
 
 def scoreboard(
-    systems: dict[str, list[str]], references: list[list[str]], train_captions: list[str]
+    systems: dict[str, list[str]], references: list[list[str]], train_captions: list[str], notice: Callable[[str], None]
 ) -> dict[str, dict]:
     """For each system's raw captions: its scores, their 95% intervals and its habits, ready for JSON."""
     training = set(map(tokenize, set(train_captions)))
@@ -52,6 +52,10 @@ def scoreboard(
         scores = evaluate(candidates, references)
         spans = {metric: list(span) for metric, span in intervals(scores).items()}
         board[name] = {"scores": scores.corpus, "intervals": spans, **habits_given(candidates, training)}
+        pairs = zip(candidates, references, strict=True)
+        board[name]["exact"] = sum(tokenize(one) in map(tokenize, texts) for one, texts in pairs) / len(candidates)
+    for text in scores.notices:
+        notice(text)
     return board
 
 
@@ -64,7 +68,8 @@ def format_scoreboard(board: dict[str, dict]) -> str:
             for metric, (low, high) in row["intervals"].items()
             if metric not in ("BLEU_1", "BLEU_2", "BLEU_3")
         }
-        cells |= {"distinct": str(row["distinct_captions"]), "copied": f"{row['copied_from_training']:.0%}"}
+        cells |= {"exact": f"{row['exact']:.0%}", "distinct": str(row["distinct_captions"])}
+        cells |= {"copied": f"{row['copied_from_training']:.0%}"}
         if "diagnosis_accuracy" in row:
             cells["diagnosis"] = f"{row['diagnosis_accuracy']:.1%}"
         rows[name] = cells

@@ -33,7 +33,7 @@ class Doubt:
         variances, directions = torch.linalg.eigh(standard.T @ standard / len(standard))  # smallest first
         rest = max(1, len(variances) - min(COMPONENTS, len(features) // 10))
         variances = torch.cat([variances[rest:], variances[:rest].mean(0, keepdim=True)]) + 1e-2
-        return cls(*(part.float().contiguous() for part in (centre, spread, directions[:, rest:], variances)))
+        return cls(centre.float(), spread.float(), directions[:, rest:].float().contiguous(), variances.float())
 
     def distance(self, features: Tensor) -> float:
         """The median patch's squared Mahalanobis distance per dimension: near 1 for a training slide."""

@@ -13,6 +13,7 @@ torch.Size([2, 3])
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -82,10 +83,9 @@ class PTSN(nn.Module):
 
     def set_checkpointing(self, on: bool) -> None:
         """Recompute the backbone's activations in the backward pass, to save memory."""
-        if isinstance(self.backbone, Swin):
-            self.backbone.config = replace(self.backbone.config, checkpointing=on)
-        elif isinstance(self.backbone, ViT):
-            self.backbone.config = replace(self.backbone.config, checkpointing=on)
+        backbone: Any = self.backbone
+        if isinstance(self.backbone, Swin | ViT):
+            backbone.config = replace(backbone.config, checkpointing=on)
 
     @torch.no_grad()
     def set_prototypes(self, levels: Sequence[Tensor]) -> None:

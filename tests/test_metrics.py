@@ -150,7 +150,7 @@ def test_habits():
 
 def test_scoreboard_survives_json_and_prints_as_a_table():
     candidates, references = drawn(10, 1, 0.8)
-    board = scoreboard({"model": candidates, "constant": [candidates[0]] * 10}, references, candidates[:1])
+    board = scoreboard({"model": candidates, "constant": [candidates[0]] * 10}, references, candidates[:1], print)
     assert json.loads(json.dumps(board)) == board
     assert board["model"]["scores"] == evaluate(candidates, references).corpus
     assert (board["constant"]["distinct_captions"], board["constant"]["copied_from_training"]) == (1, 1)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/required
+	$(BIN)/python train_sgmt.py
+	$(BIN)/python caption.py slide_dir/ --checkpoint runs/sgmt-demo/model.pt
+
+test: .venv/testing
+	$(BIN)/python -m pytest -q
+
+lint: .venv/testing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/testing
+	$(BIN)/python -m bench.speed
+
+.venv/required: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -r requirements.txt
+	touch $@
+
+.venv/testing: .venv/required requirements-test.txt
+	$(BIN)/python -m pip install -q -r requirements.txt -r requirements-test.txt
+	touch $@

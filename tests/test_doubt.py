@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from nets.doubt import Doubt, coverage_curve, fit_temperature
+from nets.voting import Ballot
+
+
+def test_distance_is_mahalanobis():
+    torch.manual_seed(0)
+    features = torch.randn(5000, 6) @ (torch.eye(6) + 0.3 * torch.randn(6, 6)) + 5
+    doubt, point = Doubt.of_features(features), torch.randn(1, 6)
+    covariance = (features / doubt.spread).T.cov(correction=0) + 1e-2 * torch.eye(6)
+    offset = (point - features.mean(0)) / doubt.spread
+    assert doubt.distance(point) == pytest.approx(float(offset @ covariance.inverse() @ offset.T) / 6, rel=1e-3)
+
+
+def test_temperature_undoes_overconfidence():
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(4000, 4)
+    assert fit_temperature(3 * logits, torch.multinomial(logits.softmax(1), 1)[:, 0]) == pytest.approx(3, rel=0.1)
+
+
+def test_equal_confidences_are_kept_or_dropped_together():
+    assert coverage_curve([0.9, 0.5, 0.5, 0.1], [True, True, False, False]) == [
+        (0.9, 0.25, 1),
+        (0.5, 0.75, 2 / 3),
+        (0.1, 1, 0.5),
+    ]
+
+
+def test_each_reason_for_doubt():
+    def ballot(agreement):
+        return Ballot([((3,), agreement)], 1.0, None, None)
+
+    doubt = Doubt.of_features(torch.randn(50, 4))
+    doubt.calibrate([ballot(a) for a in (1, 0.9, 0.8, 0.4)], [1.0] * 4, [-1] * 4, [True, True, True, False], 0.95)
+    assert doubt.reasons(ballot(0.8), 1.0, "A", "A") == []
+    for word, arguments in {
+        "threshold": (ballot(0.7), 1.0, "A", "A"),
+        "unlike": (ballot(1), 3.0, "A", "A"),
+        "head says B": (ballot(1), 1.0, "A", "B"),
+    }.items():
+        (reason,) = doubt.reasons(*arguments)
+        assert word in reason
