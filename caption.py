@@ -8,6 +8,7 @@ torchrun --nproc-per-node 4 caption.py cohort/ --output cohort.txt
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.bags import Bag, Plan, Sample, SlideFile, pixels_of, sample
+from data.bags import Bag, Plan, Sample, pixels_of, sample
 from data.images import read_photo
 from data.inputs import find_photos, find_slides, is_photo, reading_of
 from data.photos import coco_id
@@ -188,9 +189,8 @@ def slide_evidence(vocab: Vocab, result: Result, reading: Reading) -> Html:
     assert reading.ballot.attention is not None
     bag, numbers, weights = reading.bag, reading.drawn.patches, reading.ballot.attention
     attention = {i: float(weights[numbers == i].nanmean().nan_to_num()) for i in reading.drawn.used}
-    overview = bag.overview(list(attention)) if isinstance(bag, SlideFile) else None
     votes = [(vocab.decode(tokens), share) for tokens, share in reading.ballot.captions]
-    return slide_section(result, votes, attention, pixels_of(bag, list(attention)), overview)
+    return slide_section(result, votes, attention, pixels_of(bag, list(attention)), bag.overview(list(attention)))
 
 
 def caption_slides(
@@ -207,9 +207,15 @@ def caption_slides(
             yield failure(source.id, reading)
         elif reading.drawn.blank:
             yield failure(source.id, f"{source.files[0]}: this and every other patch drawn is blank; give tissue")
+        elif not math.isfinite(reading.ballot.likelihood):
+            yield failure(source.id, f"{source.id}: the model overflowed; check the features, or use --precision fp32")
         else:
-            result = judge(checkpoint, reading)
-            yield result, slide_evidence(Vocab(**checkpoint.vocabulary), result, reading) if args.report else None
+            result, evidence = judge(checkpoint, reading), None
+            try:
+                evidence = slide_evidence(Vocab(**checkpoint.vocabulary), result, reading) if args.report else None
+            except (ValueError, OSError) as error:
+                result["warnings"].append(f"no evidence to show: {error}")
+            yield result, evidence
 
 
 # Photos

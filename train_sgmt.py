@@ -89,7 +89,7 @@ def flags() -> TrainingParser:
     goal("--votes", COUNT, 10, "draws that vote on a caption; 1 is no voting")
     goal("--pool", WHOLE, 0, "votes share this many encoded patches; with 0 each draws afresh")
     goal("--beam", COUNT, 1, "beam width; 1 is greedy")
-    goal("--target-accuracy", number(float, 0, 1), 0.95, "of the validation slides that count as ok")
+    goal("--caution", REAL, 1.5, "validation slides to call uncertain, for each one that is wrong")
     free("--batch", COUNT, (2, 16, 4), "slides a rank")
     free("--lr", REAL, (1e-5, 1e-3, 2e-3), "peak learning rate")
     free("--schedule", ("constant", "cosine"), ("constant", "cosine", "cosine"), "of the learning rate")
@@ -187,7 +187,7 @@ class Examiner:
             scores["subtype"] = fmean(pick == row.subtype for pick, row in zip(picks, rows, strict=True))
         return scores
 
-    def calibrate(self, train: Sequence[Slide], val: Sequence[Slide], target: float) -> None:
+    def calibrate(self, train: Sequence[Slide], val: Sequence[Slide], caution: float) -> None:
         """Learn what training patches look like, and set the thresholds of doubt on the validation slides."""
         if not val:
             notice("there are no validation slides, so doubt is calibrated on training slides and means little")
@@ -196,9 +196,9 @@ class Examiner:
         ballots, distances = zip(*self.each(slides, lambda r: (r.ballot, doubt.distance(r.features))), strict=True)
         captions = [vocab.decode(ballot.captions[0][0]) for ballot in ballots]
         right = [is_right(self.checkpoint.rule, text, s.row) for text, s in zip(captions, slides, strict=True)]
-        doubt.calibrate(ballots, distances, [subtype_id(names, slide.row) for slide in slides], right, target)
+        doubt.calibrate(ballots, distances, [subtype_id(names, slide.row) for slide in slides], right, caution)
         if doubt.threshold > 1:
-            notice(f"no confidence makes {target:.0%} of validation slides right, so every caption will be uncertain")
+            notice(f"only {fmean(right):.0%} of validation slides are right, so every caption will be uncertain")
         self.checkpoint.doubt = vars(doubt)
 
 
@@ -319,7 +319,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
             model.backbone.compile()
         log = fit(model, training_stage(examiner, parts["train"], parts["val"], args), run)
 
-        examiner.calibrate(parts["train"], parts["val"], args.target_accuracy)
+        examiner.calibrate(parts["train"], parts["val"], args.caution)
         run.save("model.pt", checkpoint.to_dict())
         fold_batch_norm(model.backbone)  # as caption.py does, so that it gives the very captions scored here
         report(run, examiner, parts, log)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from .features import feature_shape, read_features
+from .features import feature_shape, read_coords, read_features
 from .images import image_size, read_patch
 from .tiling import Slide
 
@@ -33,6 +33,10 @@ class Bag:
 
     def warnings(self) -> list[str]:
         return []
+
+    def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
+        """A picture of the slide, and these patches' boxes on it as x0, y0, x1, y1, if their places are known."""
+        return None
 
 
 def attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
@@ -95,7 +99,6 @@ class SlideFile(Bag):
         return []
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray]:
-        """A thumbnail, and the patches' boxes on it as x0, y0, x1, y1."""
         with self.open() as slide:
             thumbnail, corners = slide.thumbnail(), self.places[list(patches)]
             return thumbnail, np.hstack([corners, corners + slide.span]) * thumbnail.width / slide.dimensions[0]
@@ -114,6 +117,18 @@ class FeatureFile(Bag):
 
     def read(self, patches: list[int]) -> list[Patch]:
         return list(read_features(Path(self.path), np.array(patches)))
+
+    def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
+        """The file's `coords` as grey squares."""
+        if (places := read_coords(Path(self.path))) is None:
+            return None
+        places = places - places.min(0)
+        span = min((step for axis in places.T for step in np.diff(np.unique(axis))), default=1)
+        boxes = np.hstack([places, places + span]) * 1000 / (places.max() + span)
+        pen = ImageDraw.Draw(picture := Image.new("RGB", tuple(int(end) + 1 for end in boxes.max(0)[2:]), "white"))
+        for box in boxes.tolist():
+            pen.rectangle(box, fill="lightgrey")
+        return picture, boxes[list(patches)]
 
 
 @dataclass

@@ -61,7 +61,7 @@ def slide_section(
         tag("h3", "Votes"),
         table([], ((f"{share:.0%}", caption) for caption, share in votes)),
     )
-    if not pixels:
+    if not pixels and not overview:
         return section(result, details)
     image = marked(*(overview or mosaic([pixels[i] for i in attention])), np.array(list(attention.values())))
     legend = tag("figcaption", "Boxes are the patches used; the yellower, the more attention.")

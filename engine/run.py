@@ -67,6 +67,10 @@ class Run:
                     flag = f"--{key.replace('_', '-')} {before[key]}, not {now[key]}"
                     what = {"kind": "the other model", "data": "other data"}.get(key, flag)
                     raise ValueError(f"{self.folder} holds a run with {what}; use another --out")
+        for key, count in old["goal"].items() if old.get("finished") else ():
+            if key.endswith("epochs") and self.record["goal"][key] < count:
+                flag = f"--{key.replace('_', '-')} {count}"
+                raise ValueError(f"{self.folder} is finished with {flag}; give at least that, or use another --out")
         if old.get("finished") and old["goal"] == self.record["goal"] and (self.folder / "model.pt").exists():
             return True
         if (self.folder / "model.pt").exists() and not any(self.folder.glob("resume*.pt")):

@@ -9,7 +9,7 @@ from torch import Tensor
 from .voting import Ballot
 
 COMPONENTS = 256  # principal directions with a variance of their own; the others share one
-MARGIN = 1.25  # a slide may lie this much further out than 95% of the validation slides do
+MARGIN = 1.1  # a slide may lie this much further out than 95% of the validation slides do
 
 
 @dataclass
@@ -56,9 +56,13 @@ class Doubt:
         distances: Sequence[float],
         subtypes: Sequence[int],
         right: Sequence[bool],
-        target: float,
+        caution: float,
     ) -> None:
-        """From validation slides: their true subtypes (-1 if unknown), and whether each caption was right."""
+        """From validation slides: their true subtypes (-1 if unknown), and whether each caption was right.
+
+        The threshold sets aside the least confident slides, `caution` of them for each that is wrong. Seeking a given
+        accuracy instead is unsteady on a few dozen slides, where one confident mistake can halve what is kept.
+        """
         self.farthest = MARGIN * float(torch.tensor(distances).quantile(0.95))
         known = [
             (b.logits, subtype)
@@ -67,8 +71,8 @@ class Doubt:
         ]
         if known:
             self.temperature = fit_temperature(torch.stack([k[0] for k in known]), torch.tensor([k[1] for k in known]))
-        curve = coverage_curve([self.confidence(ballot) for ballot in ballots], right)
-        self.threshold = min((least for least, _, accuracy in curve if accuracy >= target), default=1.01)
+        confidences = [*sorted(map(self.confidence, ballots)), 1.01]
+        self.threshold = confidences[min(len(ballots), round(caution * (len(right) - sum(right))))]
 
     def reasons(self, ballot: Ballot, distance: float, stated: str | None, predicted: str | None) -> list[str]:
         """Why the result is uncertain; empty if it is ok. `stated` is the caption's subtype, `predicted` the head's."""

@@ -137,7 +137,7 @@ class PTSN(nn.Module):
         torch.clear_autocast_cache()  # weights cast during the search carry no gradient
         samples = tokens.cpu()
         log_probs = self.decoder.log_probs(F.pad(tokens.flatten(0, 1), (1, 0), value=END), memory)
-        rewards = reward(samples).to(tokens.device, non_blocking=True)  # while a GPU is busy with the line above
+        rewards = reward(samples).to(tokens.device, non_blocking=tokens.is_cuda)  # a GPU is busy scoring meanwhile
         advantage = rewards - rewards.mean(1, keepdim=True)
         return -(advantage * log_probs.sum(1).view_as(advantage)).mean(), rewards.mean()
 

@@ -32,7 +32,9 @@ def hold_votes(
     model: SGMT, features: Sequence[Tensor], draws: Sequence[Tensor], beam: int = 1, attention: bool = False
 ) -> list[Ballot]:
     """For each slide, features [U, width] on the device and draws [votes, m] on the CPU."""
-    stacked = stack_draws(draws, [len(one) for one in features]).to(features[0].device, non_blocking=True)
+    stacked = stack_draws(draws, [len(one) for one in features]).to(
+        features[0].device, non_blocking=features[0].is_cuda
+    )
     memory, logits = model.encode(torch.cat(list(features)), stacked)
     tokens, scores = model.search(memory, beam)
     sizes, ballots = [len(one) for one in draws], []

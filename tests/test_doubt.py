@@ -33,7 +33,7 @@ def test_each_reason_for_doubt():
         return Ballot([((3,), agreement)], 1.0, None, None)
 
     doubt = Doubt.of_features(torch.randn(50, 4))
-    doubt.calibrate([ballot(a) for a in (1, 0.9, 0.8, 0.4)], [1.0] * 4, [-1] * 4, [True, True, True, False], 0.95)
+    doubt.calibrate([ballot(a) for a in (1, 0.9, 0.8, 0.4)], [1.0] * 4, [-1] * 4, [True, True, True, False], 1.0)
     assert doubt.reasons(ballot(0.8), 1.0, "A", "A") == []
     for word, arguments in {
         "threshold": (ballot(0.7), 1.0, "A", "A"),

@@ -48,6 +48,7 @@ def test_a_finished_run_says_so_and_other_data_or_models_are_refused(kind, toy_d
         train(kind, data, out, "--width", 32) == 2
         and "--width 16, not 32; use another --out" in capsys.readouterr().err
     )
+    assert train(kind, data, out, "--epochs", 1) == 2 and "finished with --epochs 2" in capsys.readouterr().err
     other = "ptsn" if kind == "sgmt" else "sgmt"
     assert train(other, toy_data[other], out) == 2 and "other model" in capsys.readouterr().err
     table = data / "captions.csv"
@@ -116,6 +117,9 @@ def test_feature_bags_train_and_another_width_is_refused(tmp_path, capsys):
     capsys.readouterr()
     assert caption.main([str(tmp_path / "wide.npy"), "--checkpoint", str(tmp_path / "run/model.pt")]) == 1
     assert "9 wide, but the model's are 7" in capsys.readouterr().out
+    torch.save({"features": torch.randn(3, 7), "coords": torch.tensor([[0, 0], [256, 0], [0, 512]])}, tmp_path / "a.pt")
+    flags = [tmp_path / "a.pt", "--checkpoint", tmp_path / "run/model.pt", "--report", tmp_path / "a.html"]
+    assert caption.main(list(map(str, flags))) == 0 and 'alt="overview"' in (tmp_path / "a.html").read_text()
 
 
 def test_slide_files_train_with_one_search_for_tissue_each(tmp_path, monkeypatch):
