@@ -73,7 +73,7 @@ def flags() -> TrainingParser:
         ("nothing", "backbone", "nothing"),
         "a frozen backbone's features are cached",
     )
-    fixed("--stages", number(int, 1, 4), (1, 4, 1), "how many of ResNet's last stages are pooled into a token")
+    fixed("--stages", ("4", "3", "23", "34", "234", "1234"), ("4", "23", "4"), "ResNet's stages pooled into a token")
     fixed(
         "--views", number(int, 1, 8), None, "flips and turns to draw from [8, or 1 if over 10,000 patches are cached]"
     )
@@ -82,7 +82,7 @@ def flags() -> TrainingParser:
     fixed("--hidden", COUNT, (2048, 256, 128), "feed-forward width")
     fixed("--layers", COUNT, (6, 1, 2), "in the encoder, and in the decoder")
     fixed("--dropout", SHARE, (0.1, 0.1, 0.0), "in the transformer")
-    fixed("--feature-dropout", SHARE, (0.0, 0.75, 0.0), "on the backbone's features")
+    fixed("--feature-dropout", SHARE, (0.0, 0.5, 0.0), "on the backbone's features")
     fixed("--keep", ("last", "best"), ("last", "best", "best"), "which epoch's weights: best is by validation")
     goal("--epochs", COUNT, (40, 40, 14), "passes over the training slides")
     goal("--infer-patches", COUNT, 64, "αM: the most patches in a vote")
@@ -120,6 +120,7 @@ def open_slides(rows: Sequence[SlideRow], bags: Sequence[Bag], world: World) -> 
 
 def new_model(args: argparse.Namespace, vocab: Vocab, subtypes: int, longest: int, features: int) -> SGMT:
     sizes = {item.name: getattr(args, item.name) for item in fields(SGMTConfig) if hasattr(args, item.name)}
+    sizes["stages"] = tuple(map(int, args.stages))
     sizes |= {"backbone": "none", "features": features} if features else {}
     torch.manual_seed(args.seed)
     model = SGMT(SGMTConfig(len(vocab), subtypes, length=longest + 1, **sizes))
@@ -179,12 +180,15 @@ class Examiner:
         return torch.cat(self.each(slides, lambda reading: reading.features.cpu(), patches=each, votes=votes, pool=0))
 
     def quick_scores(self, slides: Sequence[Slide], **changes: int) -> dict[str, float]:
-        """With one vote. The first score picks the best epoch."""
+        """With one vote."""
         vocab, rows, names = Vocab(**self.checkpoint.vocabulary), [s.row for s in slides], self.checkpoint.subtypes
         ballots = self.each(slides, lambda reading: reading.ballot, votes=1, **changes)
         scores = quick_scores(self.checkpoint.rule, [vocab.decode(ballot.captions[0][0]) for ballot in ballots], rows)
-        if picks := [names[ballot.logits.argmax()] for ballot in ballots if ballot.logits is not None]:
-            scores["subtype"] = fmean(pick == row.subtype for pick, row in zip(picks, rows, strict=True))
+        if names:
+            truth = torch.tensor([subtype_id(names, row) for row in rows])
+            logits = torch.stack([ballot.logits for ballot in ballots if ballot.logits is not None])
+            scores["subtype"] = float((logits.argmax(1) == truth).float().mean())
+            scores["subtype_probability"] = float((logits.softmax(1)[range(len(rows)), truth] * (truth >= 0)).mean())
         return scores
 
     def calibrate(self, train: Sequence[Slide], val: Sequence[Slide], caution: float) -> None:
@@ -230,6 +234,11 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
     def loss(inputs: Tensor, views: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor) -> dict[str, Tensor]:
         return {"loss": model.loss(model.features(inputs, views), draws, rows, subtypes, args.beta)}
 
+    def validate() -> dict[str, float]:
+        """On a few dozen slides BLEU alone picks a lucky epoch, so the true subtype's probability steadies it."""
+        scores = examiner.quick_scores(val)
+        return {"score": fmean([scores["BLEU_4"], scores.get("subtype_probability", scores["BLEU_4"])])} | scores
+
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return Stage(
         name="sgmt",
@@ -237,7 +246,7 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
         items=len(train),
         load=load,
         loss=loss,
-        validate=lambda: examiner.quick_scores(val) if val else {},
+        validate=validate if val else dict,
         groups=[{"params": trained, "lr": args.lr, "weight_decay": args.weight_decay}],
         schedule=partial(warm_cosine, epochs=args.epochs) if args.schedule == "cosine" else lambda _: 1.0,
         keep_best=args.keep == "best",

@@ -26,7 +26,7 @@ def marked(overview: Image.Image, boxes: np.ndarray, attention: np.ndarray) -> I
     """Each patch's box, filled the more the decoder attended to it."""
     pen = ImageDraw.Draw(overview := overview.convert("RGB"), "RGBA")
     for box, share in zip(boxes.tolist(), attention / max(attention.max(), 1e-9), strict=True):
-        pen.rectangle(box, fill=(*HEAT, round(170 * share)), outline=(20, 70, 140, 220))
+        pen.rectangle(box, fill=(*HEAT, round(150 * share**2)), outline=(20, 70, 140, 220))
     return overview
 
 

@@ -18,7 +18,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums } .scroll 
 th, td { padding: .3em .7em; border-bottom: 1px solid #e3e7ec; text-align: left; vertical-align: top }
 td { overflow-wrap: break-word } small, figcaption, .note { color: #566070 } small { white-space: nowrap }
 .row { display: flex; flex-wrap: wrap; gap: .8em; align-items: flex-start } .row > div { flex: 1 1 380px; min-width: 0 }
-figure { margin: 0 } figcaption { text-align: center; font-size: .9em } img, svg { max-width: 100% }
+figure { margin: 0; width: fit-content } figcaption { text-align: center; font-size: .9em } img, svg { max-width: 100% }
 td img { max-width: none } svg text { font-size: 11px; fill: #566070 } .caption { font-size: 1.2em }
 .banner { background: #fff6dd; border-left: 4px solid #d9a514; padding: .6em 1em }
 .ok, .uncertain, .error { color: white; border-radius: 1em; padding: .1em .7em; font-size: .75em; margin-left: .6em }
@@ -63,8 +63,8 @@ def chart(title: str, x_name: str, lines: Mapping[str, Sequence[tuple[float, flo
         value, along = low + share * (high - low), left + share * (right - left)
         x, y = place(along, value)
         parts.append(tag("line", x1=48, x2=310, y1=y, y2=y, stroke="#e3e7ec"))
-        parts.append(tag("text", f"{value:.3g}", x=42, y=y + 4, text_anchor="end"))
-        parts.append(tag("text", f"{along:.3g}", x=x, y=186, text_anchor="middle"))
+        parts.append(tag("text", f"{round(value, 3):.3g}", x=42, y=y + 4, text_anchor="end"))
+        parts.append(tag("text", f"{round(along, 2):.3g}", x=x, y=186, text_anchor="middle"))
     for i, (name, line) in enumerate(lines.items()):
         points, ink = [place(*point) for point in line], INKS[i % len(INKS)]
         parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in points), fill="none", stroke=ink))

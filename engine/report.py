@@ -80,7 +80,7 @@ def _slides(scores: dict[str, Any]) -> list[Html]:
         doubt, limits = scores["doubt"], scores["patch_limits"]
         right = f", and {doubt['ok_accuracy']:.1%} of those are right" if doubt["ok_share"] else ""
         curve = chart("Accuracy against coverage", "share of slides kept, most confident first", {"": doubt["curve"]})
-        columns = [key for key in limits[0] if key != "patches"]
+        columns = [key for key in limits[0] if key not in ("patches", "subtype_probability")]
         sweep = table(["patches", *columns], ([row["patches"], *(f"{row[c]:.3f}" for c in columns)] for row in limits))
         left = tag("div", tag("h2", "Doubt"), tag("p", f"{doubt['ok_share']:.1%} of test slides are ok{right}."), curve)
         parts.append(

@@ -6,22 +6,23 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
 class ResNet18(nn.Module):
-    """[N, 3, H, W] -> [N, width]: the global average of each of the last `stages` stages, side by side."""
+    """[N, 3, H, W] -> [N, width]: the global average after each of `stages`, side by side. Later ones are left out."""
 
-    def __init__(self, stages: int = 1) -> None:
+    def __init__(self, stages: tuple[int, ...] = (4,)) -> None:
         from torchvision.models import resnet18  # slow to import, and other backbones do without
 
         super().__init__()
         net = resnet18()
         self.conv1, self.bn1, self.pool = net.conv1, net.bn1, net.maxpool
-        self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
-        self.stages, self.width = stages, sum((64, 128, 256, 512)[-stages:])
+        for stage in range(1, max(stages) + 1):
+            self.add_module(f"layer{stage}", net.get_submodule(f"layer{stage}"))
+        self.stages, self.width = stages, sum(32 << stage for stage in stages)
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [self.pool(self.bn1(self.conv1(x))).relu_()]  # the same as ReLU first, on a quarter of the values
-        for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
-            maps.append(layer(maps[-1]))
-        return torch.cat([one.mean((2, 3)) for one in maps[-self.stages :]], dim=1)
+        for stage in range(1, max(self.stages) + 1):
+            maps.append(getattr(self, f"layer{stage}")(maps[-1]))
+        return torch.cat([maps[stage].mean((2, 3)) for stage in self.stages], dim=1)
 
 
 class TinyNet(nn.Module):

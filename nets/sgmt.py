@@ -34,7 +34,7 @@ class SGMTConfig:
     subtypes: int  # 0 leaves out the subtype token and its head
     backbone: str = "resnet18"  # or "tiny", or "none" for bags of features that are `features` wide
     features: int = 0
-    stages: int = 1  # how many of ResNet's last stages are pooled into a patch's token
+    stages: tuple[int, ...] = (4,)  # which of ResNet's four stages are pooled into a patch's token
     freeze: str = "nothing"  # or "batchnorm", or "backbone"
     width: int = 512
     heads: int = 8
