@@ -52,7 +52,7 @@ def test_a_finished_run_says_so_and_other_data_or_models_are_refused(kind, toy_d
     other = "ptsn" if kind == "sgmt" else "sgmt"
     assert train(other, toy_data[other], out) == 2 and "other model" in capsys.readouterr().err
     table = data / "captions.csv"
-    table.write_text(table.read_text().replace("Focal", "Wide").replace("red", "pink"))
+    table.write_text(table.read_text().replace("Focal", "Wide").replace("large", "big"))
     assert train(kind, data, out) == 2 and "other data; use another --out" in capsys.readouterr().err
     assert (out / "model.pt").read_bytes() == (toy_runs[kind] / "model.pt").read_bytes()
 
