@@ -93,7 +93,7 @@ def flags() -> TrainingParser:
     fixed("--augment", bool, (True, False, False), "random crops, flips, RandAugment and erasing")
     fixed("--one-caption", bool, False, "a backbone pass for each caption, as in the paper; use with --batch 50")
     fixed("--reward-end", bool, True, "the reward counts the end token; the paper's does not")
-    goal("--epochs", WHOLE, (20, 7, 14), "of cross-entropy")
+    goal("--epochs", WHOLE, (20, 7, 22), "of cross-entropy")
     goal("--scst-epochs", WHOLE, (30, 3, 1), "of self-critical training, at most")
     goal("--beam", COUNT, 5, "beam width, and samples a photo in self-critical training")
     free("--batch", COUNT, (10, 16, 16), "photos a rank in cross-entropy, each with all its captions")

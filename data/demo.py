@@ -89,29 +89,26 @@ def draw_slides(folder: Path, slides: int = 200, patches: tuple[int, int] = (100
 
 
 def draw_scenes(folder: Path, scenes: int = 2400) -> None:
-    """A large shape and, mostly, a small one, on a dark or light ground, each scene described in two ways."""
+    """One shape of some size and colour, anywhere on a dark or light ground, described in two ways."""
     rng, rows = random.Random(0), [("image", "caption", "split")]
     (folder / "images").mkdir(parents=True)
     for number in range(scenes):
-        ground = rng.choice(("dark", "light"))
+        size, colour, shape, ground = map(rng.choice, (("large", "small"), list(COLOURS), SHAPES, ("dark", "light")))
         image = Image.new("RGB", (128, 128), (rng.randint(10, 45) + 200 * (ground == "light"),) * 3)
-        things, (right, low) = [], (rng.random() < 0.5, rng.random() < 0.5)
-        for size, radius, edge in (("large", 28, 38), ("small", 14, 104))[: 1 + (rng.random() < 0.8)]:
-            colour, shape = rng.choice(list(COLOURS)), rng.choice(SHAPES)
-            x, y = (abs(128 * flipped - edge) + rng.uniform(-6, 6) for flipped in (right, low))
-            pen, box = ImageDraw.Draw(image), (x - radius, y - radius, x + radius, y + radius)
-            if shape == "square":
-                pen.rectangle(box, fill=COLOURS[colour])
-            elif shape == "ring":
-                pen.ellipse(box, outline=COLOURS[colour], width=radius // 3)
-            else:
-                for line in (box, (box[0], box[3], box[2], box[1])):
-                    pen.line(line, fill=COLOURS[colour], width=radius // 3)
-            things.append(f"a {size} {colour} {shape}")
+        radius = rng.randint(34, 42) if size == "large" else rng.randint(16, 20)
+        x, y = (rng.uniform(radius, 128 - radius) for _ in "xy")
+        pen, box = ImageDraw.Draw(image), (x - radius, y - radius, x + radius, y + radius)
+        if shape == "square":
+            pen.rectangle(box, fill=COLOURS[colour])
+        elif shape == "ring":
+            pen.ellipse(box, outline=COLOURS[colour], width=radius // 3)
+        else:
+            for line in (box, (box[0], box[3], box[2], box[1])):
+                pen.line(line, fill=COLOURS[colour], width=radius // 3)
         name, split = f"scene-{number:04d}.png", {0: "test", 1: "val"}.get(number % 12, "train")
         image.reduce(2).save(folder / "images" / name)
-        for text in (" and ".join(things), " next to ".join(things)):
-            rows.append((name, f"{text.capitalize()} on a {ground} background.", split))
+        for opening in ("A", "There is a"):
+            rows.append((name, f"{opening} {size} {colour} {shape} on a {ground} background.", split))
     with (folder / "captions.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
 

@@ -84,4 +84,5 @@ def reading_of(sources: list[Source], path: Path) -> str:
         return "one slide" if count == 1 else f"{count} slides, such as {first.files[0]}"
     if count > 1:
         return f"{count} slides, such as {first.id} with {len(first.files)} patches (--layout one makes it one)"
-    return f"one slide of {len(first.files)} patches" + " (--layout many splits it by {id}_{hash})" * path.is_dir()
+    splittable = path.is_dir() and "_" in os.path.basename(first.files[0] if first.files else "")
+    return f"one slide of {len(first.files)} patches" + " (--layout many splits it by {id}_{hash})" * splittable

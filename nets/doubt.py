@@ -36,7 +36,7 @@ class Doubt:
         return cls(centre.float(), spread.float(), directions[:, rest:].float().contiguous(), variances.float())
 
     def distance(self, features: Tensor) -> float:
-        """The median patch's squared Mahalanobis distance per dimension: near 1 for a training slide."""
+        """The median patch's squared Mahalanobis distance per dimension: about 1 for the average training patch."""
         standard = (features.cpu().double() - self.centre) / self.spread
         along = (standard @ self.directions.double()) ** 2
         squares = torch.cat([along, standard.square().sum(1, keepdim=True) - along.sum(1, keepdim=True)], dim=1)
@@ -63,7 +63,7 @@ class Doubt:
         The threshold sets aside the least confident slides, `caution` of them for each that is wrong. Seeking a given
         accuracy instead is unsteady on a few dozen slides, where one confident mistake can halve what is kept.
         """
-        self.farthest = MARGIN * float(torch.tensor(distances).quantile(0.95))
+        self.farthest = max(1.0, MARGIN * float(torch.tensor(distances).quantile(0.95)))
         known = [
             (b.logits, subtype)
             for b, subtype in zip(ballots, subtypes, strict=True)

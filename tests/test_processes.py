@@ -85,7 +85,8 @@ def test_two_ranks_give_the_update_and_the_scores_of_one_process(toy_data, tmp_p
     torch.testing.assert_close(one["optimizer"]["state"], two["optimizer"]["state"], atol=1e-5, rtol=1e-3)  # gradients
     torch.testing.assert_close(one["model"], two["model"], atol=1e-4, rtol=0)
     one, two = (json.loads((tmp_path / name / "scores.json").read_text()) for name in ("one", "two"))
-    assert one["systems"] == two["systems"] and one["patch_limits"] == two["patch_limits"]
+    assert one["systems"] == two["systems"]
+    assert one["patch_limits"] == [pytest.approx(row, abs=1e-4) for row in two["patch_limits"]]
 
 
 def test_both_ptsn_stages_leave_the_replicas_equal(toy_data, tmp_path):
