@@ -33,9 +33,8 @@ def main() -> None:
         caption.main([str(bags), "--checkpoint", args.checkpoint, "--output", str(output)])
         results = [json.loads(line) for line in output.read_text().splitlines()]
     unlike = sum("unlike" in str(result.get("warnings")) for result in results)
-    print(
-        f"{sum(r['status'] == 'ok' for r in results)} of {len(results)} bags are ok; {unlike} are unlike the training data"
-    )
+    ok = sum(result["status"] == "ok" for result in results)
+    print(f"{ok} of {len(results)} bags are ok; {unlike} are unlike the training data")
 
 
 if __name__ == "__main__":
