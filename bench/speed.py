@@ -42,7 +42,7 @@ from nets.sgmt import SGMT, SGMTConfig
 from .stock import Pictures, StockPTSN, StockSGMT, peer
 
 Work = Callable[[], object]
-Row = tuple[str, str, dict[str, tuple[Work, int]]]  # title, unit, and for each contender its work and how many units
+Row = tuple[str, str, dict[str, Any]]  # title, unit, and for each contender its Work and how many units that does
 POOL = 160
 
 

@@ -125,7 +125,7 @@ class FeatureFile(Bag):
         places = places - places.min(0)
         span = min((step for axis in places.T for step in np.diff(np.unique(axis))), default=1)
         boxes = np.hstack([places, places + span]) * 1000 / (places.max() + span)
-        pen = ImageDraw.Draw(picture := Image.new("RGB", tuple(int(end) + 1 for end in boxes.max(0)[2:]), "white"))
+        pen = ImageDraw.Draw(picture := Image.new("RGB", [int(end) + 1 for end in boxes.max(0)[2:]], "white"))
         for box in boxes.tolist():
             pen.rectangle(box, fill="lightgrey")
         return picture, boxes[list(patches)]

@@ -105,9 +105,7 @@ def match_table(table: Path, ids: Sequence[str], notice: Callable[[str], None]) 
         taken = next(iter(sources.values())).files[0]
         notice(f"using {KINDS[kind]} such as {taken}, and not {len(spare)} other matches such as {spare[0].files[0]}")
     if missing := [name for name in ids if name not in sources]:
-        notice(
-            f"{table}: {len(missing)} of {len(ids)} ids match no {KINDS[kind]} and are left out: {examples(missing)}"
-        )
+        notice(f"{table}: {len(missing)} of {len(ids)} ids have no files and are left out: {examples(missing)}")
     if strays:
         notice(f"{len(strays)} files belong to no id in {table} and are left out: {examples(strays)}")
     return sources
