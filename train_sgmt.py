@@ -65,7 +65,7 @@ def flags() -> TrainingParser:
         "--weights",
         str,
         ("torchvision:resnet18", "timm/resnet18.a1_in1k", "random"),
-        "or a Hugging Face name or a file",
+        "the backbone's: a Hugging Face name, torchvision:NAME, a file, or random",
     )
     fixed(
         "--freeze",

@@ -61,7 +61,7 @@ def _deal(groups: list[list[SlideRow]], parts: list[str], notice: Callable[[str]
             donor.remove(spare)
             dealt[part].append(spare)
     if len(groups) < len(parts):
-        notice(f"too few patients, slides or photos to split ({len(groups)}): all are in training, none held out")
+        notice(f"too few patients, slides or photos to split ({len(groups)}): all train, and none is held out")
         return {row.id: "train" for group in groups for row in group}
     if kept := sorted(rare - {row.subtype for part in parts[1:] for group in dealt[part] for row in group}):
         names = examples([repr(subtype) for subtype in kept])

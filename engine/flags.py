@@ -73,7 +73,10 @@ class TrainingParser(Parser):
     def flag(self, part: str, name: str, kind: Any, defaults: Any, text: str) -> None:
         """kind is a parser, bool, or a tuple of choices; defaults is one value, or a tuple with one a preset."""
         values = defaults if isinstance(defaults, tuple) else (defaults,)
-        options: dict[str, Any] = {"type": kind, "metavar": {COUNT: "N", WHOLE: "N", SEED: "N"}.get(kind, "X")}
+        options: dict[str, Any] = {
+            "type": kind,
+            "metavar": {COUNT: "N", WHOLE: "N", SEED: "N", Path: "PATH", str: "SOURCE"}.get(kind, "X"),
+        }
         if kind is bool or isinstance(kind, tuple):
             options = {"action": argparse.BooleanOptionalAction} if kind is bool else {"choices": kind}
         shown = "" if defaults is None else f" [{' | '.join(map(str, values))}]"
