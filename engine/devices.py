@@ -68,8 +68,10 @@ class World:
 
     def copy_buffers(self, model: torch.nn.Module) -> None:
         """Give all ranks rank 0's BatchNorm statistics and prototypes."""
-        for buffer in model.buffers() if self.size > 1 else ():
-            dist.broadcast(buffer, 0)
+        saved = model.state_dict() if self.size > 1 else {}  # the other buffers are constants
+        for name, buffer in model.named_buffers():
+            if name in saved:
+                dist.broadcast(buffer, 0)
 
     def ahead(self, read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """map(read, items), with threads a few items ahead. Pillow and OpenSlide decode outside Python's lock."""

@@ -68,7 +68,7 @@ class TrainingParser(Parser):
         self.flag("free", "--clip", REAL, 1.0, "largest gradient norm; 0 for no limit")
         self.flag("free", "--save-every", REAL, 600, "seconds between saves inside an epoch")
         self.flag("free", "--cache", Path, Path("runs/cache"), "folder for a frozen backbone's features")
-        self.flag("free", "--compile", bool, False, "torch.compile the backbone; pays in long GPU runs")
+        self.flag("free", "--compile", bool, False, "torch.compile the backbone, for long GPU runs")
 
     def flag(self, part: str, name: str, kind: Any, defaults: Any, text: str) -> None:
         """kind is a parser, bool, or a tuple of choices; defaults is one value, or a tuple with one a preset."""
