@@ -36,8 +36,9 @@ def file_kind(path: str, largest_patch: int = LARGEST_PATCH) -> str | None:
         return "slide" if path.lower().endswith(tuple(SLIDE_SUFFIXES)) else None
     try:
         return "slide" if max(image_size(path)) > largest_patch else "patches"
-    except (ValueError, OSError):  # too large for Pillow, or damaged; opening it as a slide says which
-        return "slide" if os.path.isfile(path) and os.path.getsize(path) > 2**20 else "patches"
+    except (ValueError, OSError):  # damaged, or too large for Pillow; reading it says which
+        large = os.path.isfile(path) and os.path.getsize(path) > 2**20
+        return "slide" if large or path.lower().endswith(SLIDE_SUFFIXES) else "patches"
 
 
 def images_in(folder: str) -> list[str]:

@@ -115,7 +115,7 @@ def test_names_stay_text_in_html_csv_and_the_terminal(run, cohort, tmp_path):
 
 
 def test_slide_files_real_and_generated(run, shared, tmp_path):
-    write_pyramid(tmp_path / "made.tif", 2560)
+    write_pyramid(tmp_path / "made.tif", 20_000)  # past Pillow's limit, in under a megabyte
     code, out, _ = run("sgmt", shared / "data/slides", tmp_path / "made.tif", "--format", "jsonl")
     cmu, tcga, made = lines(out)
     assert code == 1 and "--mpp" in tcga["error"] and cmu["caption"] and made["caption"]
