@@ -14,6 +14,7 @@ from pathlib import Path
 
 from data.images import is_image
 from data.references import Reference, read_predictions, read_references
+from data.tables import examples
 from engine.console import guarded, notice, printable
 from metrics.scores import compare, evaluate, intervals
 
@@ -36,7 +37,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def some(ids: Sequence[str]) -> str:
-    return f"{len(ids)} ({', '.join(ids[:3])}{', ...' if len(ids) > 3 else ''})"
+    return f"{len(ids)} ({examples(ids)})"
 
 
 def pair(path: Path, references: dict[str, Reference], split: str | None) -> tuple[dict[str, str], bool]:

@@ -284,7 +284,7 @@ def report(
 
 def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> None:
     data = args.data or drawn(Path("datasets/demo-scenes"), draw_scenes, notice)
-    photos = sorted(read_photo_set(data, args.seed, notice, args.images), key=lambda photo: photo.id)
+    photos = read_photo_set(data, args.seed, notice, args.images)
     fingerprint = digest([content_digest([str(p.path) for p in photos]), [(p.captions, p.split) for p in photos]])
     with open_run(args.out, parser.settings(args, fingerprint), world) as run:
         if run.finished:

@@ -216,10 +216,8 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
 
     def load(chosen: list[int], epoch: int) -> list[Tensor]:
         """Asymmetric masking: a fresh draw of at most M patches from each slide."""
-        samples, rows = (
-            [sample(train[i].bag, plan, args.seed, epoch, 1) for i in chosen],
-            [train[i].row for i in chosen],
-        )
+        samples = [sample(train[i].bag, plan, args.seed, epoch, 1) for i in chosen]
+        rows = [train[i].row for i in chosen]
         for why in {why for one in samples for why in one.unreadable} - reported:
             reported.add(why)
             say(f"left out {why}")
