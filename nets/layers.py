@@ -147,9 +147,12 @@ class Decoder(nn.Module):
 
     def log_probs(self, rows: Tensor, memory: Memory, smoothing: float = 0.0) -> Tensor:
         """Teacher forcing. A row is END, then captions that each close with END, then PAD, which scores 0."""
-        logits, targets = self(rows[:, :-1], memory).flatten(0, 1).float(), rows[:, 1:]
-        loss = F.cross_entropy(logits, targets.flatten(), ignore_index=PAD, reduction="none", label_smoothing=smoothing)
-        return -loss.view(targets.shape)
+        x, targets = self._read(rows[:, :-1], memory)[0].flatten(0, 1), rows[:, 1:].flatten()
+        # The output layer is the costliest, so a CPU skips the padding. Counting it would stall a GPU.
+        kept = (targets != PAD).nonzero()[:, 0] if rows.is_cpu else torch.arange(len(targets), device=rows.device)
+        logits = self.head(x.index_select(0, kept)).float()
+        loss = F.cross_entropy(logits, targets[kept], ignore_index=PAD, reduction="none", label_smoothing=smoothing)
+        return -loss.new_zeros(len(targets)).index_copy(0, kept, loss).view(len(rows), -1)
 
     def attention_maps(self, rows: Tensor, memory: Memory) -> Tensor:
         """Where the last layer looks as it writes each of rows[:, 1:]: [N, T, S]."""

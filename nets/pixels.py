@@ -10,6 +10,12 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def orient(pixels: Tensor, views: Tensor) -> Tensor:
     """Give each square of [N, H, W, 3] one of its 8 flips and right-angle turns; view 0 leaves it as it is."""
+    if pixels.is_cpu:  # one at a time stays in cache; a GPU would have to be waited for to read `views`
+        turned = torch.empty_like(pixels)
+        for square, view, out in zip(pixels, views.tolist(), turned, strict=True):
+            flipped = square.flip([axis for axis, bit in ((1, 1), (0, 2)) if view & bit])
+            out.copy_(flipped.transpose(0, 1) if view & 4 else flipped)
+        return turned
     bits = views.view(-1, 1, 1, 1)
     pixels = torch.where(bits & 1 > 0, pixels.flip(2), pixels)
     pixels = torch.where(bits & 2 > 0, pixels.flip(1), pixels)

@@ -68,7 +68,7 @@ class PTSN(nn.Module):
         self.config = c = config
         self.backbone, self.size = build_backbone(c.backbone, c.drop_path)
         self.backbone.requires_grad_(not c.frozen)
-        self.intake = Intake(*(((0.5,) * 3,) * 2 if c.backbone in VIT else IMAGENET), cpu_pixels=4 * 224**2)
+        self.intake = Intake(*(((0.5,) * 3,) * 2 if c.backbone in VIT else IMAGENET), cpu_pixels=2 * 224**2)
         self.project = nn.Sequential(nn.Linear(self.backbone.width, c.width), Dropout(c.dropout), nn.LayerNorm(c.width))
         self.blocks = nn.ModuleList(Aggregation(count, c) for count in c.prototypes)
         self.decoder = Decoder(c.words, c.width, c.heads, c.hidden, c.layers, c.dropout)

@@ -10,7 +10,7 @@ import pytest
 from toys import ROOT, arguments
 
 ALONE = {
-    "nets": ["layers", "swin", "kmeans", "search", "weights"],
+    "nets": ["layers", "swin", "kmeans", "search", "weights", "packed"],
     "data": ["vocab", "tiling", "images"],
     "metrics": ["tokenizer", "bleu", "rouge", "cider", "meteor"],
 }
