@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,12 @@ from data.inputs import find_photos, find_slides, is_photo, reading_of
 from data.photos import coco_id
 from data.slides import Source, open_bag
 from data.vocab import END, Vocab
-from engine.console import Progress, guarded, notice, say
-from engine.devices import World, start_world
+from engine.console import Progress, notice, say
+from engine.devices import World, run_in_world
 from engine.evidence import photo_section, section, slide_section
 from engine.files import content_digest, digest, write_text
 from engine.flags import COUNT, MPP, SEED, WHOLE, Parser
+from engine.graphs import Replayed
 from engine.markup import Html, page, provenance
 from engine.results import FORMATS, open_results
 from metrics.diagnosis import stated
@@ -38,6 +40,7 @@ from nets.checkpoint import Checkpoint, load_checkpoint
 from nets.convnet import fold_batch_norm
 from nets.doubt import Doubt
 from nets.ensemble import Ensemble
+from nets.packed import pack_linears
 from nets.ptsn import PTSN
 from nets.sgmt import SGMT
 from nets.voting import Ballot, hold_votes
@@ -62,6 +65,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--report", type=Path, metavar="FILE.html", help="also write a page with the evidence for each caption")
     add("--beam", type=COUNT, metavar="N", help="beam width (the model's)")
     add("--batch", type=COUNT, metavar="N", help="inputs decoded together (50 photos; 16 slides on a GPU, else 1)")
+    add("--graphs", action="store_true", help="replay batches of photos from a CUDA graph; ignored with --report")
     parser.add_device()
     add = parser.add_argument_group("slides").add_argument
     add("--votes", type=COUNT, metavar="K", help="draws of patches that vote on the caption (the model's)")
@@ -118,17 +122,10 @@ class Reading:
     ballot: Ballot
 
 
-def read_slides(
-    model: SGMT,
-    bags: Sequence[Bag],
-    plan: Plan,
-    seed: int,
-    world: World,
-    beam: int = 1,
-    batch: int = 16,
-    attention: bool = False,
-) -> Iterator[Reading | Exception]:
-    """Files -> uint8 -> device -> backbone, slide by slide; then encoder and search, `batch` slides at once."""
+def encode_slides(
+    model: SGMT, bags: Sequence[Bag], plan: Plan, seed: int, world: World
+) -> Iterator[tuple[Bag, Sample, torch.Tensor] | Exception]:
+    """Files -> uint8 -> device -> backbone, slide by slide."""
 
     def read(bag: Bag) -> tuple[Bag, Sample | Exception]:
         try:
@@ -145,7 +142,21 @@ def read_slides(
         drawn.inputs = drawn.inputs[:0]  # a batch of slides would otherwise hold gigabytes of pixels
         return bag, drawn, features
 
-    encoded = (encode(*pair) for pair in world.ahead(read, bags))
+    return (encode(*pair) for pair in world.ahead(read, bags))
+
+
+def read_slides(
+    model: SGMT,
+    bags: Sequence[Bag],
+    plan: Plan,
+    seed: int,
+    world: World,
+    beam: int = 1,
+    batch: int = 16,
+    attention: bool = False,
+) -> Iterator[Reading | Exception]:
+    """The backbone, slide by slide; then encoder and search, `batch` slides at once."""
+    encoded = encode_slides(model, bags, plan, seed, world)
     while group := list(islice(encoded, batch)):
         good = [one for one in group if isinstance(one, tuple)]
         features, draws = [one[2] for one in good], [torch.from_numpy(one[1].draws) for one in good]
@@ -230,6 +241,7 @@ def caption_photos(
         ensemble = Ensemble(
             [c.model for c in checkpoints if isinstance(c.model, PTSN)], checkpoints[0].decoding["beam"]
         )
+    replayed = Replayed(lambda inputs: ensemble(inputs)[0]) if getattr(args, "graphs", 0) and not args.report else None
 
     def read(source: Source) -> tuple[Source, list[np.ndarray] | Exception]:
         try:
@@ -243,7 +255,7 @@ def caption_photos(
         if good := [pixels for _, pixels in group if isinstance(pixels, list)]:
             inputs = [world.send(torch.from_numpy(np.stack(one))) for one in zip(*good, strict=True)]
             with world.autocast():
-                tokens, maps = ensemble(inputs, bool(args.report))
+                tokens, maps = (replayed(inputs), None) if replayed else ensemble(inputs, bool(args.report))
             found = enumerate(tokens.tolist())
         for source, pixels in group:
             if isinstance(pixels, Exception):
@@ -297,6 +309,8 @@ def find_inputs(checkpoint: Checkpoint, args: argparse.Namespace) -> tuple[list[
 def caption(args: argparse.Namespace, world: World) -> int:
     paths = args.checkpoint or [default_checkpoint(args.paths)]
     checkpoints = load_all(paths, args, world)
+    for checkpoint in checkpoints if world.plain_cpu else ():
+        pack_linears(checkpoint.model)
     sources, outcomes = find_inputs(checkpoints[0], args)
     settings = digest([content_digest(paths), checkpoints[0].decoding, args.layout])
     sections: list[Html] = []
@@ -330,12 +344,8 @@ def caption(args: argparse.Namespace, world: World) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
-
-    def job() -> int:
-        with start_world(args.device, args.precision) as world:
-            return caption(args, world)
-
-    return guarded(job, "Lower --batch, --votes or --infer-patches, or use --device cpu.")
+    advice = "Lower --batch, --votes or --infer-patches, or use --device cpu."
+    return run_in_world(partial(caption, args), args.device, args.precision, advice)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ torchrun --nproc-per-node 4 train_ptsn.py --data coco/     the paper's recipe
 """
 
 import argparse
+import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
@@ -23,8 +24,8 @@ from data.photos import Photo, read_photo_set
 from data.split import split_hash
 from data.vocab import END, Vocab
 from engine.cache import FeatureCache
-from engine.console import guarded, notice, say
-from engine.devices import World, start_world
+from engine.console import notice, say
+from engine.devices import World, run_in_world
 from engine.files import content_digest, digest
 from engine.fit import Stage, fit, warm_cosine
 from engine.flags import COUNT, REAL, SHARE, WHOLE, TrainingParser
@@ -37,6 +38,7 @@ from metrics.summary import item_scores, summary
 from metrics.tokenizer import tokenize
 from nets.checkpoint import Checkpoint, load_checkpoint
 from nets.ensemble import Ensemble
+from nets.packed import pack_linears
 from nets.pixels import augment
 from nets.prototypes import build_tree, concept_words
 from nets.ptsn import BACKBONES, PTSN, PTSNConfig
@@ -172,11 +174,13 @@ def photo_reader(model: PTSN, crop: str, photos: Sequence[Photo], args: argparse
     if not model.config.frozen:
         return pixels
     cache = FeatureCache(args.cache, model.backbone, [str(photo.path) for photo in photos], (model.size, crop))
-    model.eval()
+    quick = copy.deepcopy(model).eval()
+    if world.plain_cpu:
+        pack_linears(quick)
     cache.build(
         len(photos),
         lambda rows: pixels([photos[i] for i in rows], None),
-        lambda x: model.features(world.send(x)),
+        lambda x: quick.features(world.send(x)),
         world,
     )
     return lambda batch, _: torch.from_numpy(cache.read(number[photo.path] for photo in batch))
@@ -332,13 +336,8 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse(argv)
     if args.scst_epochs and args.beam < 2:
         parser.error("self-critical training compares beams, so it needs --beam 2 or more, or --scst-epochs 0")
-
-    def job() -> int:
-        with start_world(args.device, args.precision) as world:
-            train(parser, args, world)
-        return 0
-
-    return guarded(job, "Lower --batch and --scst-batch and raise --accumulate, or add --checkpointing.")
+    advice = "Lower --batch and --scst-batch and raise --accumulate, or add --checkpointing."
+    return run_in_world(partial(train, parser, args), args.device, args.precision, advice)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from caption import Reading, judge, read_slides
+from caption import Reading, encode_slides, judge, read_slides
 from data.bags import Bag, Cached, Plan, pixels_of, read_rows, sample
 from data.demo import draw_slides, drawn
 from data.slides import Source, find_table, match_table, open_bag, usual_size
@@ -30,8 +30,8 @@ from data.split import split_hash, split_rows
 from data.tables import SlideRow, read_slide_table
 from data.vocab import Vocab
 from engine.cache import FeatureCache
-from engine.console import guarded, notice, say
-from engine.devices import World, start_world
+from engine.console import notice, say
+from engine.devices import World, run_in_world
 from engine.evidence import mosaic
 from engine.files import content_digest, digest
 from engine.fit import Stage, fit, warm_cosine
@@ -151,6 +151,13 @@ def cached(
     ]
 
 
+def raising(outcomes: Iterator[T | Exception]) -> Iterator[T]:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+        yield outcome
+
+
 @dataclass
 class Examiner:
     """Runs the model over slides as caption.py does, with the ranks sharing them."""
@@ -164,10 +171,8 @@ class Examiner:
         plan, decoding = self.plan._replace(**changes), self.checkpoint.decoding
 
         def work(bags: Sequence[Bag]) -> Iterator[T]:
-            for reading in read_slides(self.model, bags, plan, decoding["seed"], self.world, decoding["beam"]):
-                if isinstance(reading, Exception):
-                    raise reading
-                yield keep(reading)
+            readings = read_slides(self.model, bags, plan, decoding["seed"], self.world, decoding["beam"])
+            return map(keep, raising(readings))
 
         return self.world.share(work, [slide.bag for slide in slides])
 
@@ -177,7 +182,12 @@ class Examiner:
         self.model.eval()
         each = min(64, 20_000 // len(slides))
         votes = max(1, min(8, each * len(slides) // sum(len(slide.bag) for slide in slides)))  # small bags, turned
-        return torch.cat(self.each(slides, lambda reading: reading.features.cpu(), patches=each, votes=votes, pool=0))
+        plan, seed = Plan(each, votes, self.plan.views), self.checkpoint.decoding["seed"]
+
+        def work(bags: Sequence[Bag]) -> Iterator[Tensor]:
+            return (features.cpu() for *_, features in raising(encode_slides(self.model, bags, plan, seed, self.world)))
+
+        return torch.cat(self.world.share(work, [slide.bag for slide in slides]))
 
     def quick_scores(self, slides: Sequence[Slide], **changes: int) -> dict[str, float]:
         """With one vote."""
@@ -338,13 +348,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 def main(argv: list[str] | None = None) -> int:
     parser = flags()
     args = parser.parse(argv)
-
-    def job() -> int:
-        with start_world(args.device, args.precision) as world:
-            train(parser, args, world)
-        return 0
-
-    return guarded(job, "Lower --batch and raise --accumulate, or lower --train-patches.")
+    advice = "Lower --batch and raise --accumulate, or lower --train-patches."
+    return run_in_world(partial(train, parser, args), args.device, args.precision, advice)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .console import guarded
+
 T = TypeVar("T")
 R = TypeVar("R")
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,6 +29,10 @@ class World:
     def __str__(self) -> str:
         precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         return f"{self.device.type} in {precision}" + f", {self.size} ranks" * (self.size > 1)
+
+    @property
+    def plain_cpu(self) -> bool:
+        return self.device.type == "cpu" and self.dtype == torch.float32
 
     def autocast(self) -> torch.autocast:
         reduced = self.dtype != torch.float32
@@ -116,3 +122,13 @@ def start_world(device_name: str = "auto", precision: str = "auto") -> Iterator[
     finally:
         if size > 1:
             dist.destroy_process_group()
+
+
+def run_in_world(job: Callable[[World], int | None], device_name: str, precision: str, memory_advice: str) -> int:
+    """A script's body on its device and ranks. Returns the exit code; see console.guarded."""
+
+    def body() -> int:
+        with start_world(device_name, precision) as world:
+            return job(world) or 0
+
+    return guarded(body, memory_advice)

@@ -32,6 +32,8 @@ def _seen_true(flag: Tensor, pending: list[tuple[Tensor, torch.cuda.Event]]) -> 
     """Whether this flag or an earlier one is known to be true. It never waits for a GPU, so may be a step late."""
     if not flag.is_cuda:
         return bool(flag)
+    if torch.cuda.is_current_stream_capturing():  # a CUDA graph always runs to the full length
+        return False
     copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record()
     pending.append((copy, copied))

@@ -56,6 +56,17 @@ def test_a_search_never_waits_for_the_gpu():
     assert len(tokens) == 2
 
 
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+def test_a_cuda_graph_gives_the_plain_captions(precision, toy_data, toy_runs, capsys):
+    flags = [toy_data["ptsn"] / "images", "--checkpoint", toy_runs["ptsn"] / "model.pt", "--batch", 5]
+    outputs = []
+    for more in ([], ["--graphs"]):
+        capsys.readouterr()
+        assert caption.main([*map(str, flags), "--device", "cuda", "--precision", precision, *more]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1] != ""
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 @pytest.mark.parametrize("kind", MAIN)
 def test_two_gpus(kind, toy_data, tmp_path):
