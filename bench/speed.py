@@ -9,6 +9,7 @@ compiled and graph-captured on a GPU. Contenders take turns, and each row first 
 
 import argparse
 import copy
+import ctypes
 import json
 import platform
 import re
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,38 +31,51 @@ from torchvision import transforms
 from caption import read_slides
 from data.bags import PatchFiles, Plan, sample
 from engine.devices import World, start_world
+from engine.graphs import Replayed
 from engine.update import Updater
 from metrics.reward import Reward
 from nets.convnet import fold_batch_norm
 from nets.ensemble import Ensemble
 from nets.layers import END
+from nets.packed import pack_linears
 from nets.pixels import augment
 from nets.ptsn import PTSN, PTSNConfig
 from nets.sgmt import SGMT, SGMTConfig
 
 from .stock import Pictures, StockPTSN, StockSGMT, peer
 
+Net = TypeVar("Net", bound=nn.Module)
 Work = Callable[[], object]
 Row = tuple[str, str, dict[str, Any]]  # title, unit, and for each contender its Work and how many units that does
 POOL = 160
 
 
+def resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def clock(work: Work, world: World) -> tuple[float, float]:
-    """Seconds, and peak MB: of GPU memory, or of the process's resident memory."""
+    """Seconds, and how many MB the work adds at its peak to the GPU's memory, or to the process's resident memory."""
     gpu = world.device.type == "cuda"
+    peak = torch.cuda.max_memory_allocated if gpu else resident_peak
     if gpu:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     Path("/proc/self/clear_refs").write_text("5")
-    start = time.perf_counter()
+    before, start = peak(), time.perf_counter()
     work()
     if gpu:
         torch.cuda.synchronize()
-    seconds, resident = (
-        time.perf_counter() - start,
-        re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()),
-    )
-    return seconds, torch.cuda.max_memory_allocated() / 1e6 if gpu else int(resident[0]) / 1e3
+    return time.perf_counter() - start, (peak() - before) / 1e6
+
+
+def for_inference(model: Net, world: World) -> Net:
+    """A copy, prepared as caption.py prepares a checkpoint."""
+    model = copy.deepcopy(model)
+    fold_batch_norm(model)
+    if world.plain_cpu:
+        pack_linears(model)
+    return model
 
 
 def floor(nets: list[nn.Module], inputs: Tensor, world: World, backward: bool = False) -> Work:
@@ -78,6 +92,7 @@ def floor(nets: list[nn.Module], inputs: Tensor, world: World, backward: bool = 
     inputs, cpu = inputs.to(world.device, memory_format=torch.channels_last), world.device.type == "cpu"
     trial = inputs[: 2 if backward else 8] if cpu else inputs
     ready: list[Any] = [copy.deepcopy(net).to(memory_format=torch.channels_last).train(backward) for net in nets]  # type: ignore[call-overload]
+    ready = ready if backward else [for_inference(net, world) for net in ready]
     ready = ready if cpu else [torch.compile(net, mode="reduce-overhead") for net in ready]
     chunks = [len(inputs)] if backward or not cpu else [2, 4, 8]
     options = [partial(run, net, chunk) for net in ready for chunk in chunks]
@@ -137,9 +152,9 @@ def sgmt_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
     for path in paths:
         Image.fromarray(rng.integers(120, 256, (75, 75, 3), np.uint8)).resize((300, 300)).save(path, quality=90)
     model = SGMT(SGMTConfig(words=400, subtypes=9))
+    model.decoder.head.weight.data[END] = 0  # never the likeliest word, so captions run to their full length
     stock, model = StockSGMT(model).to(device).eval(), model.to(device).eval()
-    folded, slides, workers = copy.deepcopy(model), *((32, 8) if device.type == "cuda" else (1, 0))
-    fold_batch_norm(folded.backbone)
+    folded, slides, workers = for_inference(model, world), *((32, 8) if device.type == "cuda" else (1, 0))
 
     def ours(patches: int, plan: Plan) -> list[Any]:
         return list(
@@ -159,12 +174,14 @@ def sgmt_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
     with torch.no_grad():
         features, draws = torch.randn(4, 512, device=device), torch.arange(4, device=device)[None]
         memory = stock.encoder(torch.cat([stock.token[None], stock.project(features)])[None])
-        agree(model.search(model.encode(features, draws)[0])[1], stock.decoder.search(memory, 1)[1][0], world)
+        tokens, scores = folded.search(folded.encode(features, draws)[0])
+        agree(scores, stock.decoder.search(memory, 1)[1][0], world)
+        assert tokens.size(1) == model.config.length
     contenders = {"ours": one_vote, **stocks(stock_captions, slides, world)}
     yield (
         "SGMT, files to caption, 64 patches, one vote",
         "slides",
-        contenders | {"floor": (floor([folded.backbone, stock.backbone], pixels, world), 1)},
+        contenders | {"floor": (floor([model.backbone, stock.backbone], pixels, world), 1)},
     )
     yield (
         f"SGMT, ten votes from a pool of {POOL}, 265 patches",
@@ -198,11 +215,14 @@ def ptsn_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
     stock, theirs, model = StockPTSN(model).to(device).eval(), peer(model).to(device), model.to(device).eval()
     photos = torch.randint(256, (50, 224, 224, 3), dtype=torch.uint8)
     floats = model.intake.normalise(photos.to(device)).contiguous().cpu()
-    backbones, ensemble = [model.backbone, stock.backbone], Ensemble([model], 5)
+    backbones, packed_model = [model.backbone, stock.backbone], for_inference(model, world)
+    with world.autocast():
+        ensemble = Ensemble([packed_model], 5)
+    replayed = Replayed(lambda inputs: ensemble(inputs)[0])
 
-    def ours(batch: int) -> object:
+    def ours(batch: int, run: Callable[[list[Tensor]], Tensor] = replayed.function) -> object:
         with world.autocast():
-            return ensemble([world.send(photos[:batch])])[0].tolist()
+            return run([world.send(photos[:batch])]).tolist()
 
     @torch.no_grad()
     def stock_captions(batch: int, precision: AbstractContextManager) -> Tensor:
@@ -217,7 +237,8 @@ def ptsn_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
             )
 
     with torch.no_grad(), world.autocast():
-        found = model.search(model.encode(photos[:1].to(device)), 5)[1]
+        tokens, found = packed_model.search(packed_model.encode(photos[:1].to(device)), 5)
+    assert tokens.size(2) == 20
     agree(found, stock_captions(1, nullcontext()), world)
     for batch in (1, 50) if device.type == "cuda" else (10,):
         contenders = {"ours": (partial(ours, batch), batch), **stocks(partial(stock_captions, batch), batch, world)}
@@ -225,6 +246,9 @@ def ptsn_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
             "peer": (partial(generate, batch), batch),
             "floor": (floor(backbones, floats[:batch], world), batch),
         }
+        if device.type == "cuda":
+            assert all(ours(batch, replayed) == ours(batch) for _ in range(4))
+            contenders["ours, --graphs"] = partial(ours, batch, replayed), batch
         yield f"PTSN Swin-B, beam 5, 20 words, batch {batch}", "photos", contenders
 
     texts = captions(5000, 10_201, (8, 15))
@@ -281,7 +305,12 @@ def ptsn_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
 def measure(row: Row, repeats: int, world: World) -> Iterator[dict[str, Any]]:
     title, unit, contenders = row
     warm_up = 3 if world.device.type == "cuda" else 0  # on a CPU the median drops a slow first run
-    runs = [{name: clock(work, world) for name, (work, _) in contenders.items()} for _ in range(warm_up + repeats)]
+    runs: list[dict[str, tuple[float, float]]] = [{} for _ in range(warm_up + repeats)]
+    for run in runs:
+        for name, (work, _) in contenders.items():
+            if run is runs[0]:  # hand back freed memory, or the work would reuse it unseen
+                ctypes.CDLL(None).malloc_trim(0)
+            run[name] = clock(work, world)
     rates = {name: [count / run[name][0] for run in runs[warm_up:]] for name, (_, count) in contenders.items()}
     for name, values in rates.items():
         median = statistics.median(values)
@@ -310,7 +339,11 @@ def main() -> None:
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
         name = torch.cuda.get_device_name() if world.device.type == "cuda" else cpu[0]
         hardware = f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {world}"
-        print(f"{hardware}\n\n| Work | Contender | Median | Range | Our rate over it | Peak MB |\n" + "|---" * 6 + "|")
+        print(
+            f"{hardware}\n\n| Work | Contender | Median | Range | Our rate over it | Peak MB added |\n"
+            + "|---" * 6
+            + "|"
+        )
         for rows in (sgmt_rows, ptsn_rows):
             torch.manual_seed(0)
             for row in rows(Path(folder), world, args.compile):
