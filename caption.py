@@ -31,7 +31,7 @@ from engine.console import Progress, notice, say
 from engine.devices import World, run_in_world
 from engine.evidence import photo_section, section, slide_section
 from engine.files import content_digest, digest, write_text
-from engine.flags import COUNT, MPP, SEED, WHOLE, Parser
+from engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser
 from engine.graphs import Replayed
 from engine.markup import Html, page, provenance
 from engine.results import FORMATS, open_results
@@ -65,8 +65,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--report", type=Path, metavar="FILE.html", help="also write a page with the evidence for each caption")
     add("--beam", type=COUNT, metavar="N", help="beam width (the model's)")
     add("--batch", type=COUNT, metavar="N", help="inputs decoded together (50 photos; 16 slides on a GPU, else 1)")
-    add("--graphs", action="store_true", help="replay batches of photos from a CUDA graph; ignored with --report")
     parser.add_device()
+    add = parser.add_argument_group("photos").add_argument
+    add("--word-bonus", type=REAL, metavar="X", help="added to a caption's log-probability for each word (the model's)")
+    add("--graphs", action="store_true", help="replay batches from a CUDA graph; ignored with --report")
     add = parser.add_argument_group("slides").add_argument
     add("--votes", type=COUNT, metavar="K", help="draws of patches that vote on the caption (the model's)")
     add("--infer-patches", dest="patches", type=COUNT, metavar="N", help="patches a vote (the model's)")
@@ -237,10 +239,9 @@ def caption_photos(
 ) -> Iterator[Outcome]:
     vocab, size = Vocab(**checkpoints[0].vocabulary), args.batch or 50
     shapes = [(one.preprocessing["size"], one.preprocessing["crop"]) for one in checkpoints]
+    models, decoding = [c.model for c in checkpoints if isinstance(c.model, PTSN)], checkpoints[0].decoding
     with world.autocast():
-        ensemble = Ensemble(
-            [c.model for c in checkpoints if isinstance(c.model, PTSN)], checkpoints[0].decoding["beam"]
-        )
+        ensemble = Ensemble(models, decoding["beam"], decoding.get("word_bonus", 0.0))
     replayed = Replayed(lambda inputs: ensemble(inputs)[0]) if getattr(args, "graphs", 0) and not args.report else None
 
     def read(source: Source) -> tuple[Source, list[np.ndarray] | Exception]:
@@ -283,7 +284,8 @@ def load_all(paths: Sequence[Path], args: argparse.Namespace, world: World) -> l
     for path, checkpoint in zip(paths, checkpoints, strict=True):
         if checkpoint.about["demo"]:
             notice(f"{path}: {provenance(checkpoint.about)}")
-    first.decoding |= {key: getattr(args, key) for key in first.decoding if getattr(args, key) is not None}
+    keys = first.decoding if first.kind == "sgmt" else ("beam", "word_bonus")
+    first.decoding |= {key: getattr(args, key) for key in keys if getattr(args, key, None) is not None}
     return checkpoints
 
 

@@ -98,6 +98,7 @@ def flags() -> TrainingParser:
     goal("--epochs", WHOLE, (20, 7, 22), "of cross-entropy")
     goal("--scst-epochs", WHOLE, (30, 3, 1), "of self-critical training, at most")
     goal("--beam", COUNT, 5, "beam width, and samples a photo in self-critical training")
+    goal("--word-bonus", REAL, (0.0, 0.8, 0.0), "added to a caption's log-probability for each word, in decoding")
     free("--batch", COUNT, (10, 16, 16), "photos a rank in cross-entropy, each with all its captions")
     free("--scst-batch", COUNT, (10, 16, 16), "photos a rank in self-critical training")
     free("--lr", REAL, (4e-4, 1e-3, 2e-3), "peak rate in cross-entropy")
@@ -186,10 +187,12 @@ def photo_reader(model: PTSN, crop: str, photos: Sequence[Photo], args: argparse
     return lambda batch, _: torch.from_numpy(cache.read(number[photo.path] for photo in batch))
 
 
-def describe(model: PTSN, vocab: Vocab, read: Reader, photos: Sequence[Photo], beam: int, world: World) -> list[str]:
+def describe(
+    model: PTSN, vocab: Vocab, read: Reader, photos: Sequence[Photo], beam: int, world: World, bonus: float = 0.0
+) -> list[str]:
     def work(mine: Sequence[Photo]) -> Iterator[str]:
         with world.autocast():
-            ensemble = Ensemble([model], beam)
+            ensemble = Ensemble([model], beam, bonus)
             for inputs in world.ahead(lambda i: read(mine[i : i + 50], None), range(0, len(mine), 50)):
                 yield from map(vocab.decode, ensemble([world.send(inputs)])[0].tolist())
 
@@ -211,7 +214,7 @@ def stages(
     def validate() -> dict[str, float]:
         if not val:
             return {}
-        captions = describe(model, vocab, read, val, args.beam, world)
+        captions = describe(model, vocab, read, val, args.beam, world, args.word_bonus)
         score = cider([tokenize(caption) for caption in captions], [photo.captions for photo in val]).mean()
         return {"CIDEr_D": float(score), "hanging_endings": habits(captions, [])["hanging_endings"]}
 
@@ -315,7 +318,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         read = photo_reader(model, crop, photos, args, world)
 
         about = {"data": data.resolve().name, "items": f"{len(training):,} photos", "demo": args.demo}
-        checkpoint = Checkpoint(model, vocab.to_dict(), {"size": model.size, "crop": crop}, {"beam": args.beam}, about)
+        decoding = {"beam": args.beam, "word_bonus": args.word_bonus}
+        checkpoint = Checkpoint(model, vocab.to_dict(), {"size": model.size, "crop": crop}, decoding, about)
         log: list[dict[str, Any]] = []
         for stage in stages(model, vocab, read, training, val, args, world):
             if log:
@@ -323,10 +327,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
             log = fit(model, stage, run, log)
         run.save("model.pt", checkpoint.to_dict())
 
-        systems = {"model": describe(model, vocab, read, test, args.beam, world)}
+        caption_test = partial(describe, model, vocab, read, test, args.beam, world, args.word_bonus)
+        systems = {"model": caption_test()}
         if args.scst_epochs and (before := run.load("model-xe.pt")):
             model.load_state_dict(before["weights"])
-            systems["before self-critical training"] = describe(model, vocab, read, test, args.beam, world)
+            systems["before self-critical training"] = caption_test()
         if world.rank == 0:
             report(run, about, photos, systems, log)
 

@@ -17,7 +17,7 @@ class Checkpoint:
     model: SGMT | PTSN
     vocabulary: dict[str, Any]  # words, written
     preprocessing: dict[str, Any]  # size; for slides mpp and views; for photos crop
-    decoding: dict[str, int]  # beam; for slides votes, patches and pool
+    decoding: dict[str, Any]  # beam; for slides votes, patches and pool; for photos word_bonus, which is 0 if absent
     about: dict[str, Any]  # data, items, demo: what it was trained on
     subtypes: list[str] = field(default_factory=list)
     rule: dict[str, Any] | None = None  # reads a caption's diagnosis; see metrics/diagnosis.py

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from .convnet import TinyNet
 from .layers import END, Decoder, Dropout, EncoderLayer, KeysValues, Memory
 from .pixels import IMAGENET, Intake
-from .search import ensemble, search
+from .search import ensemble, favour_words, search
 from .swin import SWIN, Swin
 from .vit import VIT, ViT
 
@@ -117,8 +117,8 @@ class PTSN(nn.Module):
             grid = block(grid, level)
         return self.decoder.remember(grid)
 
-    def search(self, memory: Memory, beam: int) -> tuple[Tensor, Tensor]:
-        return search_together([self], [memory], beam)
+    def search(self, memory: Memory, beam: int, bonus: float = 0.0) -> tuple[Tensor, Tensor]:
+        return search_together([self], [memory], beam, bonus)
 
     def cross_entropy(self, inputs: Tensor, rows: Tensor, smoothing: float = 0.0) -> Tensor:
         """Equation 4, averaged over each photo's captions, which are packed in its row and share one backbone pass."""
@@ -142,8 +142,10 @@ class PTSN(nn.Module):
         return -(advantage * log_probs.sum(1).view_as(advantage)).mean(), rewards.mean()
 
 
-def search_together(models: Sequence[PTSN], memories: Sequence[Memory], beam: int) -> tuple[Tensor, Tensor]:
+def search_together(
+    models: Sequence[PTSN], memories: Sequence[Memory], beam: int, bonus: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Beam search by one model or an ensemble: tokens [B, beam, T] and scores [B, beam], best first."""
     step = ensemble([model.decoder.stepper(memory) for model, memory in zip(models, memories, strict=True)])
-    keys = memories[0].sources[0][0]
-    return search(step, len(keys), beam, max(model.config.length for model in models), keys.device)
+    keys, length = memories[0].sources[0][0], max(model.config.length for model in models)
+    return search(favour_words(step, bonus), len(keys), beam, length, keys.device)

@@ -28,6 +28,16 @@ def ensemble(steps: Sequence[Step]) -> Step:
     return steps[0] if len(steps) == 1 else step
 
 
+def favour_words(step: Step, bonus: float) -> Step:
+    """Add a bonus to the score of every word, but not of END, against beam search's taste for short captions."""
+
+    def favoured(tokens: Tensor, parents: Tensor | None) -> Tensor:
+        following = step(tokens, parents)
+        return following + bonus * (torch.arange(following.size(-1), device=following.device) > END)
+
+    return favoured if bonus else step
+
+
 def _seen_true(flag: Tensor, pending: list[tuple[Tensor, torch.cuda.Event]]) -> bool:
     """Whether this flag or an earlier one is known to be true. It never waits for a GPU, so may be a step late."""
     if not flag.is_cuda:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nets.layers import END, PAD, Decoder
-from nets.search import ensemble, search
+from nets.search import ensemble, favour_words, search
 
 
 def small_model(seed, images=2, words=6):
@@ -61,3 +61,16 @@ def test_an_ensemble_averages_probabilities():
     a, b = torch.tensor([[0.9, 0.1]]), torch.tensor([[0.2, 0.8]])
     mixed = ensemble([lambda *_: a.log(), lambda *_: b.log()])(torch.tensor([END]), None)
     torch.testing.assert_close(mixed.exp(), (a + b) / 2)
+
+
+@pytest.mark.parametrize("bonus", [0.0, 0.7, 3.0])
+def test_a_word_bonus_ranks_every_caption_by_log_probability_plus_its_words(bonus):
+    decoder, encoded = small_model(0, images=1)
+    memory = decoder.remember(encoded)
+    ended = [[*words, END] + [PAD] * (2 - n) for n in (1, 2) for words in product((3, 4, 5), repeat=n)]
+    every = torch.tensor(ended + [list(words) for words in product((3, 4, 5), repeat=3)])
+    exact = decoder.log_probs(torch.nn.functional.pad(every, (1, 0), value=END), memory).sum(1)
+    exact = (exact + bonus * (every > END).sum(1)).sort(descending=True)
+    tokens, scores = search(favour_words(decoder.stepper(memory), bonus), 1, len(every), 3)
+    torch.testing.assert_close(scores[0], exact.values)
+    assert tokens[0, :5].tolist() == every[exact.indices[:5]].tolist()

@@ -179,6 +179,26 @@ def test_the_ptsn_ablations_run(more, toy_data, tmp_path):
     assert [row["stage"] for row in lines((tmp_path / "run/log.jsonl").read_text())][-1] == "self-critical"
 
 
+def test_a_word_bonus_lengthens_captions_from_the_same_weights_and_stays_with_the_model(toy_data, tmp_path, capsys):
+    out, flags = tmp_path / "run", ("--epochs", 8, "--scst-epochs", 0, "--lr", 0.02)  # enough to learn to stop
+    assert train("ptsn", toy_data["ptsn"], out, *flags) == 0
+
+    def reported():
+        return {p["image_id"]: p["caption"] for p in json.loads((out / "predictions.json").read_text())}
+
+    def captioned(*more):
+        capsys.readouterr()
+        paths = [str(toy_data["ptsn"] / "images" / name) for name in plain]
+        assert caption.main([*paths, "--checkpoint", str(out / "model.pt"), "--format", "jsonl", *more]) == 0
+        return {result["id"]: result["caption"] for result in lines(capsys.readouterr().out)}
+
+    plain, before = reported(), weights(out / "model.pt")
+    assert train("ptsn", toy_data["ptsn"], out, *flags, "--word-bonus", 9) == 0
+    assert same(weights(out / "model.pt"), before)
+    assert len(" ".join(reported().values()).split()) > len(" ".join(plain.values()).split())
+    assert captioned() == reported() and captioned("--word-bonus", "0") == plain
+
+
 def test_a_run_starts_from_another_runs_model(toy_data, toy_runs, tmp_path):
     start = toy_runs["ptsn"] / "model.pt"
     assert train("ptsn", toy_data["ptsn"], tmp_path / "run", "--init", start, "--epochs", 0, "--scst-epochs", 1) == 0
