@@ -64,12 +64,14 @@ def search(step: Step, batch: int, beam: int, length: int, device: torch.device 
     parents = None
     pending: list[tuple[Tensor, torch.cuda.Event]] = []
     for position in range(length):
-        following = step(tokens[..., -1].flatten(), parents).view(batch, beam, -1)
-        following = following.masked_fill(done[..., None], -math.inf)
-        following[..., : END if position else END + 1] = -math.inf
-        following[..., PAD] = torch.where(done, 0.0, -math.inf)  # a finished caption pads at no cost
-        scores, best = (scores[..., None] + following).flatten(1).topk(beam)
-        parent, word = best // following.size(-1), best % following.size(-1)
+        first = END if position else END + 1
+        following = step(tokens[..., -1].flatten(), parents).view(batch, beam, -1)[..., first:]
+        count = min(beam, following.size(-1))
+        gains, words = following.topk(count)  # no other word can make the cut, so the rest works on these alone
+        gains = gains.masked_fill(done[..., None], -math.inf)
+        gains[..., 0].masked_fill_(done, 0.0)  # a finished caption pads at no cost
+        scores, best = (scores[..., None] + gains).flatten(1).topk(beam)
+        parent, word = best // count, (words + first).masked_fill(done[..., None], PAD).flatten(1).gather(1, best)
         tokens = torch.cat([tokens.take_along_dim(parent[..., None], dim=1), word[..., None]], dim=-1)
         done = word <= END
         parents = (first_row + parent).flatten() if beam > 1 else None
