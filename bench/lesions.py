@@ -113,13 +113,18 @@ def tally(model: plaincap.Captioner, slides: list[Composed], folder: Path) -> Co
         counts[f"{kind}: benign and ok"] += result.status == "ok" and result.subtype in BENIGN
         counts[f"{kind}: the caption states cancer"] += result.subtype == CANCER
         counts[f"{kind}: the caption or a rival is cancer"] += names_cancer
+        counts[f"{kind}: with any rival"] += bool(result.rivals)
         if not slide.lesion:
             continue
 
+        # The GeoJSON lists each finding's strongest region first.
         lesion = unary_union([box(x, y, x + IMAGE, y + IMAGE) for x, y in slide.lesion])
-        features = json.loads(geojson)["features"]
-        regions = [shape(one["geometry"]) for one in features if one["properties"]["classification"]["name"] == CANCER]
-        counts[f"{kind}: the strongest cancer region overlaps it"] += bool(regions) and (regions[0] & lesion).area > 0
+        strongest = {}
+        for region in json.loads(geojson)["features"]:
+            strongest.setdefault(region["properties"]["classification"]["name"], shape(region["geometry"]))
+        on_lesion = {name for name, outline in strongest.items() if (outline & lesion).area > 0}
+        counts[f"{kind}: the strongest cancer region overlaps it"] += CANCER in on_lesion
+        counts[f"{kind}: the strongest region of any tumour overlaps it"] += bool(on_lesion - set(BENIGN))
     return counts
 
 
