@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.doubt import Doubt
 from plaincap.nets.sgmt import SGMT
 from plaincap.nets.voting import Ballot
-from plaincap.nets.whole import WholeSGMT, region_odds
+from plaincap.nets.whole import SMALL_BAG, WholeSGMT, region_odds, rival_odds
 
 from .cohort import EMPTY_BATCH, Note, Slide, UnreadableBatch
 from .console import Progress, notice
@@ -47,12 +47,14 @@ class _Surveyed(NamedTuple):
     regions: Tensor
     scorer_logits: Tensor
     mean: Tensor
+    patches: int
 
     @classmethod
-    def of(cls, reading: Reading) -> "_Surveyed":
+    def of(cls, reading: Reading, diagnosis: int) -> "_Surveyed":
         survey = reading.survey
         assert survey is not None
-        return cls(region_odds(survey.odds), survey.scorer_logits, survey.mean)
+        regions = region_odds(rival_odds(survey.odds, diagnosis))
+        return cls(regions, survey.scorer_logits, survey.mean, patches=len(survey.odds))
 
 
 @dataclass
@@ -209,7 +211,9 @@ class Examiner:
 
     def _finish_scorer(self, model: WholeSGMT, train: Sequence[Slide], val: Sequence[Slide], fit_probe: bool) -> None:
         """What a model that reads every patch learns after training, from the slides whose diagnosis is known."""
-        surveyed = self.read([slide for slide in [*train, *val] if self._truth(slide) >= 0], _Surveyed.of, length=1)
+        known = [slide for slide in [*train, *val] if self._truth(slide) >= 0]
+        truth = {slide.bag.id: self._truth(slide) for slide in known}
+        surveyed = self.read(known, lambda reading: _Surveyed.of(reading, truth[reading.bag.id]), length=1)
         if not surveyed:
             return
         diagnoses = torch.tensor([self._truth(slide) for slide, _ in surveyed])
@@ -224,7 +228,8 @@ class Examiner:
             means = torch.stack([one.mean for _, one in surveyed])
             scorer_logits = torch.stack([one.scorer_logits for _, one in surveyed])
             model.probe.fit(means[~in_val], diagnoses[~in_val])
-            model.set_probe_share(scorer_logits[in_val], means[in_val], diagnoses[in_val])
+            small = median(one.patches for _, one in surveyed) <= SMALL_BAG
+            model.set_probe_share(scorer_logits[in_val], means[in_val], diagnoses[in_val], small)
 
     def _confirm_details(self, ballots: Sequence[tuple[Slide, Ballot]]) -> None:
         checkpoint = self.checkpoint

@@ -13,7 +13,7 @@ from plaincap.data.cases import CaseBag
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.diagnosis import stated
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.whole import region_odds
+from plaincap.nets.whole import region_odds, rival_odds
 
 from .console import USER_ERRORS
 from .readings import Reading
@@ -49,8 +49,8 @@ def findings_of(checkpoint: Checkpoint, reading: Reading) -> list[Finding]:
     if reading.survey is None:
         return _from_votes(checkpoint, reading, captions)
 
-    odds = reading.survey.odds
     diagnoses = reading.survey.diagnoses
+    odds = rival_odds(reading.survey.odds, diagnoses[0])
     regions = region_odds(odds)
     findings = []
     for diagnosis, caption in zip(diagnoses, captions, strict=True):

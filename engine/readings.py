@@ -20,7 +20,7 @@ from plaincap.data.streaming import Stream
 from plaincap.nets.layers import END
 from plaincap.nets.sgmt import SGMT
 from plaincap.nets.voting import Ballot, CaptionShare, hold_votes
-from plaincap.nets.whole import Patches, Scan, WholeSGMT, patch_odds, region_odds
+from plaincap.nets.whole import Patches, Scan, WholeSGMT, patch_odds, region_odds, rival_odds
 
 from .console import USER_ERRORS, Progress
 from .devices import World
@@ -206,7 +206,7 @@ def _survey(model: WholeSGMT, scan: Scan, scorer_logits: Tensor, stated: int) ->
     """A rival is another diagnosis whose strongest region is both confident and unusual in a slide of this one."""
     odds = patch_odds(scan.logits[:, : model.config.diagnoses]).cpu()
     limits = model.region_limits[stated].cpu()
-    strength = region_odds(odds)
+    strength = region_odds(rival_odds(odds, stated))
     strongest_first = strength.argsort(descending=True, stable=True).tolist()
     rivals = [other for other in strongest_first if other != stated and strength[other] > limits[other]]
     return Survey(odds, [stated, *rivals[:MAX_RIVALS]], limits, scorer_logits, scan.mean.cpu())

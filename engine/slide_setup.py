@@ -17,7 +17,7 @@ from plaincap.nets.foundation import FOUNDATION, NamedEncoder
 from plaincap.nets.long import LONG, WINDOW
 from plaincap.nets.sgmt import SGMT, SGMTConfig
 from plaincap.nets.weights import load_strict, read_weights
-from plaincap.nets.whole import WholeConfig, WholeSGMT
+from plaincap.nets.whole import FOCUS_IN_USE, WholeConfig, WholeSGMT
 
 from .cohort import Cohort, open_slides, tissue_of
 from .console import notice
@@ -173,6 +173,7 @@ def new_model(
             encoder=vars(encoder) if encoder else None,
             own_words=True,
             probe=True,
+            focus=FOCUS_IN_USE,
         )
         model = WholeSGMT(whole)
 

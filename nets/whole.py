@@ -1,8 +1,8 @@
 """SGMT for whole slides: a small scorer reads every patch, and the transformer describes those that matter.
 
 The scorer gives each patch a logit for each finding. The findings are the diagnoses, of which a slide has one, and
-terms that only some captions of a diagnosis use, such as "necrosis". A slide's logit is halfway between the mean of
-its strongest few patches, which a small focus can win, and the mean of all, which suits a finding that fills the slide.
+terms that only some captions of a diagnosis use, such as "necrosis". A slide's logit lies between the mean of its
+strongest few patches, which a small focus can win, and the mean of all, which suits a finding that fills the slide.
 
 The transformer then sees the strongest patches of each finding and a random sample of the rest, and is told the
 findings. So the caption follows the scorer, and the scorer's logits are a map of the evidence for it.
@@ -36,6 +36,11 @@ from .sgmt import SGMT, UNKNOWN_SUBTYPE, SGMTConfig
 STRONGEST = 5  # patches that speak for a finding
 NO_PATCH = -1.0  # the lot of padding
 
+# The strongest patches' part in a slide's logit. An unseen hospital's tissue holds more patches that mislead than the
+# training slides, which the scorer has learnt by heart. So in use they count for less.
+FOCUS_IN_TRAINING = 1 / 2
+FOCUS_IN_USE = 1 / 3
+
 BLUR = 0.6  # how much of another patch is added to each in training
 PROBE_SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 1.0)
 
@@ -62,6 +67,7 @@ class WholeConfig(SGMTConfig):
     term_words: tuple[str, ...] = ()  # what the terms are
     own_words: bool = False  # a caption may use only the words that its diagnosis was described with in training
     probe: bool = False  # a Probe of the slide's mean feature has a say in its diagnosis
+    focus: float = FOCUS_IN_TRAINING  # the strongest patches' part in a slide's logit, outside training
 
 
 class Patches(NamedTuple):
@@ -172,7 +178,7 @@ class WholeSGMT(SGMT):
     def slide_logits(self, logits: Tensor) -> Tensor:
         """Every patch's logits [patches, findings] -> the slide's, [findings]."""
         everything = torch.ones(1, len(logits), dtype=torch.bool, device=logits.device)
-        return pool(logits[None], everything, everything)[0]
+        return pool(logits[None], everything, everything, self.config.focus)[0]
 
     def diagnose(self, scorer_logits: Tensor, mean: Tensor) -> Tensor:
         """The slide's logits for the diagnoses: the scorer's, and the probe's of its mean feature."""
@@ -180,10 +186,11 @@ class WholeSGMT(SGMT):
             return scorer_logits
         return scorer_logits.lerp(self.probe(mean), self.probe.share)
 
-    def set_probe_share(self, scorer_logits: Tensor, means: Tensor, diagnoses: Tensor) -> None:
-        """From validation slides: the least share whose loss is within a standard error of the best one's.
+    def set_probe_share(self, scorer_logits: Tensor, means: Tensor, diagnoses: Tensor, small: bool = False) -> None:
+        """From validation slides: one of the shares whose loss is within a standard error of the best one's.
 
-        A few dozen slides easily favour the probe by chance, and the scorer is the one that can see a focus.
+        A few dozen slides easily favour either by chance. The least share is taken, as only the scorer can see a
+        focus. But `small` bags have none to hide, and there the share nearest to half is: two opinions beat one.
         """
         assert self.probe is not None
         probe_logits = self.probe(means.to(self.centre.device)).cpu()
@@ -193,7 +200,8 @@ class WholeSGMT(SGMT):
             losses[share] = _cross_entropy(logits / fit_temperature(logits, diagnoses), diagnoses)
         best = min(losses.values(), key=lambda by_slide: float(by_slide.mean()))
 
-        for share in PROBE_SHARES:
+        preferred = 0.5 if small else 0.0
+        for share in sorted(PROBE_SHARES, key=lambda share: abs(share - preferred)):
             excess = losses[share] - best
             if excess.mean() <= excess.std(correction=0) / math.sqrt(len(excess)):
                 self.probe.share.fill_(share)
@@ -278,12 +286,12 @@ class WholeSGMT(SGMT):
                 self.region_limits[diagnosis] = usual.clamp(min=CONFIDENT)
 
 
-def pool(logits: Tensor, present: Tensor, sampled: Tensor) -> Tensor:
+def pool(logits: Tensor, present: Tensor, sampled: Tensor, focus: float = FOCUS_IN_TRAINING) -> Tensor:
     """[B, patches, findings] -> [B, findings]. The masks are [B, patches]: all but padding, and those for the mean."""
     count = min(STRONGEST, logits.size(1))
     strongest = logits.masked_fill(~present[..., None], -math.inf).topk(count, dim=1).values
     real = torch.arange(count, device=logits.device) < present.sum(1, keepdim=True)  # a slide may have fewer
-    return (_mean(strongest, real) + _mean(logits, sampled)) / 2
+    return focus * _mean(strongest, real) + (1 - focus) * _mean(logits, sampled)
 
 
 def patch_odds(logits: Tensor) -> Tensor:
@@ -295,8 +303,20 @@ def patch_odds(logits: Tensor) -> Tensor:
     return torch.stack(odds, dim=1).nan_to_num(posinf=100.0)  # a lone diagnosis is certain
 
 
+def rival_odds(odds: Tensor, stated: int) -> Tensor:
+    """`patch_odds`, but a patch whose likeliest diagnosis is not the slide's has that one's log-odds against it alone.
+
+    A patch that is torn between two cancers is sure of neither, yet it is sure that a benign slide's caption is wrong.
+    """
+    log_probs = F.logsigmoid(odds)
+    against_stated = log_probs - log_probs[:, stated, None]
+    is_likeliest = odds == odds.amax(1, keepdim=True)
+    is_likeliest[:, stated] = False
+    return torch.where(is_likeliest, against_stated, odds)
+
+
 def region_odds(odds: Tensor) -> Tensor:
-    """From `patch_odds`, the mean of each diagnosis's strongest patches: [diagnoses]."""
+    """From `rival_odds`, the mean of each diagnosis's strongest patches: [diagnoses]."""
     size = max(1, min(STRONGEST, round(REGION_SHARE * len(odds))))
     return odds.topk(size, dim=0).values.mean(0)
 

@@ -205,10 +205,11 @@ def test_validation_gives_the_say_to_whichever_knows_the_diagnosis(informed):
     torch.testing.assert_close(model.diagnose(logits, means), knows)
 
 
-def test_a_probe_that_is_better_only_by_chance_gets_no_say():
+@pytest.mark.parametrize(("small", "share"), [(False, 0), (True, 0.5)])
+def test_a_probe_that_is_better_only_by_chance_gets_no_say_or_half_in_small_bags(small, share):
     model = WholeSGMT(WholeConfig(9, 0, "none", 2, width=8, heads=2, hidden=8, layers=1, diagnoses=2, probe=True))
     model.probe.weight.copy_(torch.eye(2))
     logits = torch.tensor([[2.0, 0.0]] * 16 + [[0.0, 2.0]] * 4)
     means = logits + torch.tensor([[0.6, 0.0], [-0.5, 0.0]] * 10)
-    model.set_probe_share(logits, means, torch.zeros(20, dtype=torch.long))
-    assert model.probe.share == 0
+    model.set_probe_share(logits, means, torch.zeros(20, dtype=torch.long), small)
+    assert model.probe.share == share

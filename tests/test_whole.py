@@ -21,7 +21,7 @@ import train_sgmt
 from data.outlines import outline, regions
 from data.tables import SlideRow
 from engine.labels import label_slides
-from nets.whole import CONFIDENT, STRONGEST, Patches, WholeConfig, WholeSGMT, patch_odds, pool
+from nets.whole import CONFIDENT, STRONGEST, Patches, WholeConfig, WholeSGMT, patch_odds, pool, rival_odds
 
 PINNED = Path(__file__).parent / "format2"
 SMALL = ["--preset", "whole", "--width", 16, "--heads", 2, "--hidden", 32, "--device", "cpu", "--lr", 0.01]
@@ -84,6 +84,26 @@ def test_patch_odds_are_those_of_the_softmax():
     logits = torch.randn(20, 4)
     torch.testing.assert_close(patch_odds(logits).sigmoid(), logits.softmax(1))
     assert patch_odds(logits[:, :1]).sigmoid().eq(1).all()
+
+
+@given(st.integers(1, 6), st.integers(0, 5), st.sampled_from([1, 40]))
+def test_a_patch_holds_its_likeliest_diagnosis_against_the_stated_one_alone(diagnoses, stated, scale):
+    stated %= diagnoses
+    logits = scale * torch.randn(9, diagnoses)
+    wanted = patch_odds(logits)
+    for patch, likeliest in enumerate(logits.argmax(1)):
+        if likeliest != stated:
+            wanted[patch, likeliest] = logits[patch, likeliest] - logits[patch, stated]
+    torch.testing.assert_close(rival_odds(patch_odds(logits), stated), wanted)
+
+
+def test_a_new_model_weighs_a_focus_less_than_in_training_and_an_old_one_as_it_did(run):
+    logits = torch.zeros(500, 1)
+    logits[:STRONGEST] = 100
+    new = plaincap.load(run / "model.pt").checkpoint.model
+    assert new.slide_logits(logits) == pytest.approx(100 / 3 + 2 / 3)
+    saved = torch.load(PINNED / "whole.pt")["config"]
+    assert WholeSGMT(WholeConfig(**saved)).slide_logits(logits) == pytest.approx(100 / 2 + 1 / 2)
 
 
 def test_a_region_is_no_rival_where_it_is_usual():
@@ -165,6 +185,28 @@ def test_without_subtypes_the_focus_is_found_too(foci, tmp_path):
     assert scores(tmp_path / "run")["systems"]["model"]["exact"] > 0.9
     result = plaincap.load(tmp_path / "run/model.pt").caption(data / "s1.npy")
     assert result.subtype is None and result.probabilities is None and result.top_patches
+
+
+def test_a_patch_that_is_torn_between_two_tumours_is_a_rival_in_a_benign_slide(run):
+    captioner = plaincap.load(run / "model.pt")
+    model = captioner.checkpoint.model
+    assert captioner.checkpoint.subtypes == ["benign", "carcinoma", "lymphoma"]
+
+    # A patch's first three features are its logits.
+    findings = len(model.finding_vectors)
+    model.standardise = lambda features: features
+    model.scorer.without_dropout = lambda features: features[:, :findings]
+    model.probe = None
+    model.region_limits.fill_(CONFIDENT)
+    features = np.zeros((100, WIDTH), np.float32)
+    features[:, 0] = 8
+    features[37, :3] = (0, 6, 5.5)
+
+    result = captioner.caption(features)
+    assert (result.subtype, result.status) == ("benign", "uncertain")
+    (rival,) = result.rivals
+    assert rival["finding"] == "carcinoma" and rival["top_patches"][0]["patch"] == 37
+    assert rival["score"] == pytest.approx(1 / (1 + np.exp(-6)), abs=1e-3)
 
 
 @pytest.mark.parametrize("count", [4, 400, 9000])
