@@ -2,9 +2,10 @@
 
     python -m bench.whole_slide runs/whole/model.pt scan.svs [--repeats 3]
 
-The model must name an encoder that transformers loads too, such as facebook/dinov2-small. LazySlide (pip install
-lazyslide) runs transformers' copy of it at its own defaults, and stops at the features. Each finds its own tissue, so
-rates are in patches a second. Where the CPU has native bf16 ours uses it, and is also timed in fp32.
+The model's encoder must be one that transformers loads too, such as facebook/dinov2-small, or all of ResNet-18
+(--stages 4). LazySlide (pip install lazyslide) runs the library's copy of it at its own defaults, and stops at the
+features. Each finds its own tissue, so rates are in patches a second. Where the CPU has native bf16 ours uses it for a
+ViT, and is also timed in fp32.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import lazyslide
 import torch
+from torchvision.models import resnet18
 from torchvision.transforms import v2
 from transformers import AutoModel
 
@@ -22,20 +24,30 @@ from plaincap.nets.whole import WholeSGMT
 from .timing import Contender, Row, measure
 
 
-def peer(slide: Path, source: str, size: int, mpp: float, mean: list[float], deviation: list[float]) -> Callable:
-    """LazySlide's three steps. The function returns how many patches it read."""
-    network = AutoModel.from_pretrained(source).eval()
-    transform = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, deviation)])
+def library_encoder(model: WholeSGMT) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The model's encoder as transformers or torchvision has it. ResNet's random weights change no arithmetic."""
+    if model.config.encoder:
+        network = AutoModel.from_pretrained(model.config.encoder["source"]).eval()
+        return lambda images: network(images).last_hidden_state[:, 0]
 
-    def class_token(images: torch.Tensor) -> torch.Tensor:
-        return network(images).last_hidden_state[:, 0]
+    assert model.config.backbone == "resnet18" and 4 in model.config.stages, "give a ViT's model, or a full ResNet's"
+    resnet = resnet18().eval()
+    resnet.fc = torch.nn.Identity()
+    return lambda images: resnet(images)
+
+
+def peer(slide: Path, model: WholeSGMT, size: int, mpp: float) -> Callable[[], int]:
+    """LazySlide's three steps. The function returns how many patches it read."""
+    encoder = library_encoder(model)
+    normalise = v2.Normalize((model.intake.mean / 255).tolist(), (model.intake.deviation / 255).tolist())
+    transform = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalise])
 
     def work() -> int:
         opened = lazyslide.open_wsi(slide)
         lazyslide.pp.find_tissues(opened)
         lazyslide.pp.tile_tissues(opened, size, mpp=mpp)
         return len(
-            lazyslide.tl.feature_extraction(opened, class_token, transform=transform, pbar=False, return_features=True)
+            lazyslide.tl.feature_extraction(opened, encoder, transform=transform, pbar=False, return_features=True)
         )
 
     return work
@@ -50,19 +62,18 @@ def main() -> None:
 
     ours = plaincap.load(args.checkpoint, device="cpu")
     model = ours.checkpoint.model
-    assert isinstance(model, WholeSGMT) and model.config.encoder, "give a --preset whole model, trained on pixels"
-    named = model.config.encoder
+    assert isinstance(model, WholeSGMT), "give a --preset whole model, trained on pixels"
     size = ours.checkpoint.preprocessing["size"]
     mpp = ours.checkpoint.preprocessing["mpp"]
 
     # A first run of each warms it up, and counts its patches.
     patches = ours.caption(args.slide).patches_total or 0
-    theirs = peer(args.slide, named["source"], size, mpp, named["config"]["mean"], named["config"]["deviation"])
+    theirs = peer(args.slide, model, size, mpp)
     images = model.intake.normalise(torch.randint(256, (patches, size, size, 3), dtype=torch.uint8))
 
     @torch.no_grad()
     def encoder_alone() -> None:
-        for chunk in images.split(8):
+        for chunk in images.split(model.intake.cpu_pixels // size**2):
             model.backbone(chunk)
 
     contenders = {
@@ -70,7 +81,7 @@ def main() -> None:
         "the encoder alone": Contender(encoder_alone, patches),
         "LazySlide": Contender(theirs, theirs()),
     }
-    if ours.world.encoder_dtype != torch.float32:
+    if model.config.encoder and ours.world.encoder_dtype != torch.float32:
         in_fp32 = plaincap.load(args.checkpoint, device="cpu", precision="fp32")
         contenders["ours in fp32"] = Contender(lambda: in_fp32.caption(args.slide), patches)
 
