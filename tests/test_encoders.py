@@ -124,6 +124,17 @@ def test_real_weights_match_transformers(name, mean):
     assert_close(encoder(images), expected[:, 0])
 
 
+def test_real_weights_in_bf16_stay_close_to_fp32():
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("this CPU has no native bf16")
+    downloaded("facebook/dinov2-small", "preprocessor_config.json")
+    encoder, _ = load_encoder("facebook/dinov2-small")
+    images = images_of(224)
+    exact = encoder(images)
+    pack_linears(encoder, torch.bfloat16)
+    assert torch.cosine_similarity(encoder(images), exact).min() > 0.999
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_timm_models_match_timm(tmp_path, name):
     spec = PUBLISHED[name]
