@@ -28,12 +28,16 @@ def library_encoder(model: WholeSGMT) -> Callable[[torch.Tensor], torch.Tensor]:
     """The model's encoder as transformers or torchvision has it. ResNet's random weights change no arithmetic."""
     if model.config.encoder:
         network = AutoModel.from_pretrained(model.config.encoder["source"]).eval()
-        return lambda images: network(images).last_hidden_state[:, 0]
+
+        def class_token(images: torch.Tensor) -> torch.Tensor:  # LazySlide needs a function with a name
+            return network(images).last_hidden_state[:, 0]
+
+        return class_token
 
     assert model.config.backbone == "resnet18" and 4 in model.config.stages, "give a ViT's model, or a full ResNet's"
     resnet = resnet18().eval()
     resnet.fc = torch.nn.Identity()
-    return lambda images: resnet(images)
+    return resnet.forward
 
 
 def peer(slide: Path, model: WholeSGMT, size: int, mpp: float) -> Callable[[], int]:
