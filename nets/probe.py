@@ -46,9 +46,13 @@ class Probe(nn.Module):
         # Shrink the directions in which slides of one diagnosis differ, such as by their hospital's stain.
         centres = means.new_zeros(count, width).index_add(0, diagnoses, means) / sizes[:, None]
         residuals = (means - centres[diagnoses]).double()
-        variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(means))
-        variances = (1 - SHRINKAGE) * variances + SHRINKAGE * variances.mean() + 1e-6
-        whitening = (directions / variances.sqrt()).float()
+        covariance = residuals.T @ residuals / len(means)
+        identity = torch.eye(width, dtype=torch.float64)
+        covariance = (1 - SHRINKAGE) * covariance + (SHRINKAGE * covariance.diagonal().mean() + 1e-6) * identity
+
+        # Whiten by its Cholesky factor, which is found even where the search for eigenvectors fails.
+        factor = torch.linalg.cholesky(covariance, upper=True)
+        whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float()
         whitened = (means - means.mean(0)) @ whitening
 
         # Rare diagnoses count for more, by the root of their rarity.

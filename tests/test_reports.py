@@ -192,6 +192,15 @@ def test_the_probe_is_scikit_learns_logistic_regression_where_it_does_not_whiten
     assert ours(means).softmax(1).numpy() == pytest.approx(theirs.predict_proba(scaled), abs=0.01)
 
 
+def test_the_probe_has_no_opinion_after_slides_that_are_all_alike():
+    """Their covariance is rounding error alone. With this seed, LAPACK may find no eigenvectors for it."""
+    torch.manual_seed(22)
+    means = torch.randn(1536).expand(7, -1)
+    ours = probe.Probe(1536, 2)
+    ours.fit(means, torch.tensor([0, 1, 0, 1, 0, 0, 1]))
+    assert ours(means).softmax(1).numpy() == pytest.approx(0.5, abs=0.1)
+
+
 @pytest.mark.parametrize("informed", ["scorer", "probe"])
 def test_validation_gives_the_say_to_whichever_knows_the_diagnosis(informed):
     torch.manual_seed(0)
