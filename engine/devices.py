@@ -77,7 +77,7 @@ class World:
     dtype: torch.dtype = torch.float32
     rank: int = 0
     size: int = 1
-    encoder_dtype: torch.dtype = torch.float32  # of a foundation encoder's linear layers, on a plain CPU
+    encoder_dtype: torch.dtype = torch.float32  # of a foundation encoder's matrix products, on a plain CPU
 
     def __str__(self) -> str:
         text = f"{self.device.type} in {self.precision}"
