@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import tifffile
 from PIL import Image
-from shapely import box, unary_union
+from shapely import Geometry, box, unary_union
 from shapely.geometry import shape
 from torch import Tensor, nn
 
@@ -119,7 +119,7 @@ def tally(model: plaincap.Captioner, slides: list[Composed], folder: Path) -> Co
 
         # The GeoJSON lists each finding's strongest region first.
         lesion = unary_union([box(x, y, x + IMAGE, y + IMAGE) for x, y in slide.lesion])
-        strongest = {}
+        strongest: dict[str, Geometry] = {}
         for region in json.loads(geojson)["features"]:
             strongest.setdefault(region["properties"]["classification"]["name"], shape(region["geometry"]))
         on_lesion = {name for name, outline in strongest.items() if (outline & lesion).area > 0}
