@@ -73,11 +73,12 @@ def main() -> None:
     # A first run of each warms it up, and counts its patches.
     patches = ours.caption(args.slide).patches_total or 0
     theirs = peer(args.slide, model, size, mpp)
-    images = model.intake.normalise(torch.randint(256, (patches, size, size, 3), dtype=torch.uint8))
+    pixels = torch.randint(256, (patches, size, size, 3), dtype=torch.uint8)
+    chunks = [model.intake.normalise(chunk) for chunk in model.intake.chunks(pixels)]
 
     @torch.no_grad()
     def encoder_alone() -> None:
-        for chunk in images.split(model.intake.cpu_pixels // size**2):
+        for chunk in chunks:
             model.backbone(chunk)
 
     contenders = {

@@ -232,10 +232,14 @@ class Intake(nn.Module):
         rows.div_(self.deviation.repeat(columns))
         return rows.unflatten(2, (columns, 3)).permute(0, 3, 1, 2)
 
+    def chunks(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """uint8 [N, H, W, 3], split into as many images as the backbone takes at once without gradients."""
+        pixels_at_once = self.cpu_pixels if pixels.is_cpu else GPU_PIXELS
+        images_at_once = max(1, pixels_at_once // (pixels.size(1) * pixels.size(2)))
+        return pixels.split(images_at_once)
+
     def forward(self, backbone: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return backbone(self.normalise(pixels))
 
-        pixels_at_once = self.cpu_pixels if pixels.is_cpu else GPU_PIXELS
-        images_at_once = max(1, pixels_at_once // (pixels.size(1) * pixels.size(2)))
-        return torch.cat([backbone(self.normalise(chunk)) for chunk in pixels.split(images_at_once)])
+        return torch.cat([backbone(self.normalise(chunk)) for chunk in self.chunks(pixels)])
