@@ -31,7 +31,6 @@ from plaincap.engine.geojson import geojson_file
 from plaincap.engine.markup import provenance
 from plaincap.engine.origins import Origin, settings_digests
 from plaincap.engine.records import LAYOUTS, Input, Options, distinct
-from plaincap.engine.released import *  # noqa: F403 (for programs that import these names from here)
 from plaincap.engine.results import FORMATS, Results, open_results
 from plaincap.engine.starter import LIMIT, STARTER, checkpoint_file, default_checkpoint
 from plaincap.engine.worklist import EvidenceReport

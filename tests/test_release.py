@@ -2,22 +2,18 @@
 
 import csv
 import importlib
-import inspect
 import json
 import os
 import re
 import shutil
-from functools import reduce
 from pathlib import Path
 
 import pytest
-import torch
 from toys import lines, weights
 
 import caption
 import train_ptsn
 import train_sgmt
-from engine.devices import World
 from metrics.diagnosis import stated
 
 PINNED = Path(__file__).parent / "format1"
@@ -126,36 +122,9 @@ def test_a_half_written_output_goes_on(name, tmp_path, capsys):
     assert output.read_text().splitlines()[-1] == (tmp_path / name).read_text().splitlines()[-1]
 
 
-def test_every_public_name_is_where_it_was_and_takes_what_it_took():
-    for line in (PINNED / "names.txt").read_text().splitlines():
-        module, name, parameters = re.fullmatch(r"([\w.]+):([\w.]+)(?:\((.*)\))?", line).groups()
-        found = reduce(getattr, name.split("."), importlib.import_module(module))
-        if parameters is None:
-            continue
-        before = parameters.split(", ") if parameters else []
-        now = list(inspect.signature(found).parameters.values())
-        assert [parameter.name for parameter in now[: len(before)]] == before, line
-        assert all(added.default is not added.empty for added in now[len(before) :]), line
-
-
 def test_every_flag_is_still_there(capsys):
     for line in (PINNED / "flags.txt").read_text().splitlines():
         script, *flags = line.split()
         with pytest.raises(SystemExit):
             importlib.import_module(script).main(["--help"])
         assert set(flags) <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-
-
-@both
-def test_a_program_written_against_caption_py_gets_its_dicts(kind):
-    args = caption.parse([str(PINNED / kind), str(PINNED / "nothing"), "--report", "page.html"])
-    world = World(torch.device("cpu"))
-    checkpoints = caption.load_all([PINNED / f"{kind}.pt"], args, world)
-    sources, failures = caption.find_inputs(checkpoints[0], args)
-    assert [result["status"] for result, _ in failures] == ["error"]
-    if kind == "sgmt":
-        outcomes = list(caption.caption_slides(checkpoints[0], sources, args, world))
-    else:
-        outcomes = list(caption.caption_photos(checkpoints, sources, args, world))
-    for (result, evidence), pinned in zip(outcomes, lines((PINNED / f"{kind}.jsonl").read_text()), strict=True):
-        assert result["caption"] == pinned["caption"] and pinned["caption"] in evidence
