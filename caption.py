@@ -27,10 +27,10 @@ from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.files import write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
-from plaincap.engine.geojson import geojson_file
-from plaincap.engine.markup import provenance
+from plaincap.engine.geojson import geojson_file, refuse_users_annotations
+from plaincap.engine.markup import provenance, refuse_users_page
 from plaincap.engine.origins import Origin, settings_digests
-from plaincap.engine.records import LAYOUTS, Input, Options, distinct
+from plaincap.engine.records import LAYOUTS, Input, Options, Unfound, distinct
 from plaincap.engine.results import FORMATS, Results, open_results
 from plaincap.engine.starter import LIMIT, STARTER, checkpoint_file, default_checkpoint
 from plaincap.engine.worklist import EvidenceReport
@@ -87,6 +87,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def caption(args: argparse.Namespace, world: World) -> int:
+    if args.report:
+        refuse_users_page(args.report)
+
     # Load the model, and find the slides or photos.
     checkpoints = args.checkpoint or [default_checkpoint(args.paths)]
     if STARTER in checkpoints:  # said first, as its backbone may take a while to download
@@ -95,10 +98,15 @@ def caption(args: argparse.Namespace, world: World) -> int:
     options = replace(Options.of_flags(args), progress=True)
     introduce(model, checkpoints, options, args)
     inputs = inputs_at(args.paths, model, options)
+    if args.geojson:
+        slides = [slide.id for one in inputs if isinstance(one, Source) for slide in slides_of(one)]
+        refuse_users_annotations(args.geojson, slides)
 
     failed = False
     report = EvidenceReport(args.report, model.checkpoint.about, len(inputs)) if args.report else None
     with open_output(args, model, checkpoints, inputs, options) as results:
+        inputs = begin_output(results, model, inputs, options)
+
         # Skip what an earlier run finished. A report shows every input, so it needs them all again.
         done = world.from_first(lambda: finished_ids(results, inputs, args.geojson))
         if done and not args.report:
@@ -152,7 +160,7 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
 def inputs_at(paths: Sequence[Path], model: Captioner, options: Options) -> list[Input]:
     """Say how the paths were read, and return what they hold."""
     paths = list(dict.fromkeys(paths))
-    holdings = model.find(paths, options, notice)
+    holdings = model.finder(options, notice)(paths)
     read_as = {str(path): holding.sources for path, holding in zip(paths, holdings, strict=True)}
     if len(paths) > DESCRIBED_PATHS:
         read_as = {f"{len(paths):,} paths": [source for holding in holdings for source in holding.sources]}
@@ -179,16 +187,33 @@ def open_output(
     origins: dict[str, Origin | None] = {path.name: None for path in args.paths}
     for one in inputs:
         if isinstance(one, Source):
-            origins[one.id] = Origin.of(one.files, model.scale_of(one, options))
+            origins[one.id] = Origin.of(one, model.scale_of(one, options))
         else:
             origins.setdefault(one.id, None)
     settings, older_settings = settings_digests(checkpoints, model.decoding(options), options.layout)
     return open_results(args.output, args.format, settings, origins, older_settings)
 
 
+def begin_output(results: Results | None, model: Captioner, inputs: list[Input], options: Options) -> list[Input]:
+    """Check the rows that the output has no record of. Returns the inputs, of which those that it refuses will fail."""
+    world = model.world
+    unrecorded = world.from_first(lambda: results.unrecorded if results else set())
+    if unrecorded:
+        notice(f"{len(unrecorded)} inputs have a row with no record of its files, and are captioned again to check it")
+    again = [one for one in inputs if one.id in unrecorded]
+    for outcome in world.share_stream(partial(model.outcomes, options=options), again):
+        if results:
+            results.confirm(outcome.result.to_dict())
+    if results:
+        results.begin()
+
+    refused = world.from_first(lambda: results.refused if results else {})
+    return [Unfound(one.id, refused[one.id]) if one.id in refused else one for one in inputs]
+
+
 def finished_ids(results: Results | None, inputs: Sequence[Input], geojson: Path | None) -> set[str]:
     assert results is not None
-    done = [one for one in inputs if isinstance(one, Source) and results.has({"id": one.id})]
+    done = [one for one in inputs if isinstance(one, Source) and results.has(one.id)]
     if geojson:
         done = [one for one in done if all((geojson / geojson_file(slide.id)).exists() for slide in slides_of(one))]
     return {one.id for one in done}

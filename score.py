@@ -22,8 +22,8 @@ from plaincap.data.references import Reference, read_references
 from plaincap.engine.console import guarded, notice
 from plaincap.engine.diagnoses import labelled_ids, predictions_of, resampled_by, resampling_notice
 from plaincap.engine.files import write_text
+from plaincap.engine.markup import refuse_users_page
 from plaincap.engine.pairing import by_case, pair_results, some
-from plaincap.engine.pairing import pair as pair  # for programs that import it from here
 from plaincap.engine.report import Case, training_report
 from plaincap.engine.score_text import as_text
 from plaincap.metrics.baselines import exact_share, habits
@@ -170,6 +170,9 @@ def write_report(card: Scorecard, columns: str | None, args: argparse.Namespace)
 
 def run(args: argparse.Namespace) -> int:
     """Score and print. Returns the exit code."""
+    if args.report:
+        refuse_users_page(args.report)
+
     # Pair up all the files first, so that a mistake shows before the slow part.
     references = by_case(load_references(args.references, args.split, args.group), args.predictions)
     ours, amiss = pair_results(args.predictions, references, args.split)

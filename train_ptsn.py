@@ -29,12 +29,11 @@ from plaincap.engine.flags import COUNT, PRESETS, REAL, SHARE, WHOLE, TrainingPa
 from plaincap.engine.initial import follow_init
 from plaincap.engine.new_words import fit_new_words
 from plaincap.engine.photo_evaluate import calibrate, describe
-from plaincap.engine.photo_set import Reader, held_out_loss, photo_reader, tokenised
-from plaincap.engine.photo_set import readable as readable
+from plaincap.engine.photo_set import Reader, held_out_loss, photo_reader, readable, tokenised
 from plaincap.engine.photo_setup import PRETRAINED as PRETRAINED
 from plaincap.engine.photo_setup import new_model as new_model
-from plaincap.engine.photo_setup import new_setup
-from plaincap.engine.run import earlier_record, open_run
+from plaincap.engine.photo_setup import new_setup, with_texts
+from plaincap.engine.run import earlier_record, is_older_run, open_run, refuse_users_files
 from plaincap.engine.run_setup import load_setup
 from plaincap.engine.summaries import report_photos as report
 from plaincap.metrics.baselines import habits
@@ -76,6 +75,9 @@ def flags() -> TrainingParser:
     fixed("--dropout", SHARE, (0.1, 0.1, 0.0, 0.15), "dropout outside the backbone")
     fixed("--drop-path", SHARE, (0.5, 0.0, 0.0, 0.0), "stochastic depth in the backbone; the paper has 0.1 for Swin-L")
     fixed("--min-count", COUNT, (5, 5, 1, 5), "a word must occur this often in training to be generated")
+    fixed(
+        "--min-patients", COUNT, None, "given a patient column, a sentence with a word that fewer use is not learnt [5]"
+    )
     fixed(
         "--prototypes",
         block_counts,
@@ -132,6 +134,9 @@ def flags() -> TrainingParser:
 
 def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> None:
     """The recipe."""
+    world.from_first(lambda: refuse_users_files(args.out))
+    older_run = world.from_first(lambda: is_older_run(args.out))
+
     # A model to start from decides the flags for its architecture.
     follow_init(parser, args, world)
     if args.backbone == FOUNDATION and not args.frozen:
@@ -139,10 +144,13 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 
     # Read the captions, and find each photo's file.
     data = args.data or drawn(SCENES_FOLDER, draw_scenes, notice)
-    photos = read_photo_set(data, split_seed(args), notice, args.images)
+    read_photos = partial(read_photo_set, data, images=args.images, older_run=older_run)
+    photos = read_photos(split_seed(args), notice)
     # If another seed gives the same split, no seed has a say in it.
-    if args.split_seed is not None and photos == read_photo_set(data, args.split_seed + 1, lambda _: None, args.images):
+    if args.split_seed is not None and photos == read_photos(args.split_seed + 1, lambda _: None):
         parser.set_aside(["split_seed"], "the data gives its own split")
+    if not any(photo.patient for photo in photos):
+        parser.set_aside(["min_patients"], "the captions have no patient column")
     set_aside_unused(parser, args)
     suit_defaults(parser, args, [photo for photo in photos if photo.split == "train"], world)
     fingerprint = Fingerprint.of_photos(photos)
@@ -161,17 +169,22 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         if args.compile:
             model.backbone.compile()
 
-        # The model learns the captions as the metrics see them: in lower case, without punctuation.
+        # A test photo that still cannot be read gets no caption, and counts as wrong.
         photos = [replace(photo, split=setup.split[photo.id]) for photo in photos if photo.id in setup.split]
-        training = tokenised(photos, "train")
-        val = tokenised(photos, "val")
-        test = tokenised(photos, "test")
+        suspect = [photo for photo in photos if photo.split == "test" and photo.id in run.faults.known]
+        failed = set(suspect) - set(readable(suspect, world, run.faults.note))
+        usable = with_texts([photo for photo in photos if photo not in failed], setup.texts)
+
+        # The model learns the captions as the metrics see them: in lower case, without punctuation.
+        training = tokenised(usable, "train")
+        val = tokenised(usable, "val")
+        test = tokenised(usable, "test")
         notice(f"{len(training)} photos to train on, {len(val)} to validate, {len(test)} to test; on {world}")
         checkpoint.decoding = {"beam": args.beam, "word_bonus": args.word_bonus}
         checkpoint.about = {"data": data.resolve().name, "items": f"{len(training):,} photos", "demo": args.demo}
 
         # Pixels come from the files or, with a frozen backbone, features from a cache that is built here.
-        read = photo_reader(model, checkpoint.preprocessing["crop"], photos, args, world)
+        read = photo_reader(model, checkpoint.preprocessing["crop"], usable, args, world)
 
         # A small set has too few updates for the words that --init added, so they get a head start.
         if setup.new_words and args.epochs and len(training) < SMALL_SET:
@@ -189,12 +202,15 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         run.save("model.pt", checkpoint.to_dict())
 
         # Score the test photos, with the final weights and with the first stage's.
-        systems = {"model": describe(model, vocab, read, test, args.beam, world, args.word_bonus)}
+        def test_captions() -> dict[str, str]:
+            captions = describe(model, vocab, read, test, args.beam, world, args.word_bonus)
+            return {photo.id: caption for photo, caption in zip(test, captions, strict=True)}
+
+        systems = {"model": test_captions()}
         first_stage = run.load("model-xe.pt") if args.scst_epochs else None
         if first_stage:
             model.load_state_dict(first_stage["weights"])
-            captions = describe(model, vocab, read, test, args.beam, world, args.word_bonus)
-            systems["before self-critical training"] = captions
+            systems["before self-critical training"] = test_captions()
         if world.rank == 0:
             report(run, checkpoint.about, photos, systems, log)
 

@@ -13,6 +13,7 @@ import argparse
 import math
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -34,7 +35,7 @@ from plaincap.engine.flags import COUNT, MPP, PRESETS, REAL, SHARE, WHOLE, Train
 from plaincap.engine.folds import fold_folders, pool
 from plaincap.engine.initial import follow_init
 from plaincap.engine.labels import subtype_id as subtype_id
-from plaincap.engine.run import earlier_record, open_run
+from plaincap.engine.run import earlier_record, is_older_run, open_run
 from plaincap.engine.run_setup import PARTS, load_setup
 from plaincap.engine.slide_setup import new_model as new_model
 from plaincap.engine.slide_setup import new_setup
@@ -64,7 +65,7 @@ def flags() -> TrainingParser:
         ("full", "full", "full", "findings"),
         "learn the line of each report that a slide can show, or all of it",
     )
-    fixed("--min-patients", COUNT, None, "in whole, the fewest who must share a word [5; 2 in a tiny table]")
+    fixed("--min-patients", COUNT, None, "a sentence with a word that fewer use is not learnt [5; 2 in a tiny table]")
     fixed("--group", str, None, "a column of the table, such as site, whose groups each stay in one part of the split")
     fixed("--folds", number(int, 2), None, "cross-validate: a run for each fold inside --out, and a pooled report")
     fixed("--every-patch", bool, (False, False, False, True), "score every patch, rather than vote on random draws")
@@ -121,15 +122,16 @@ def flags() -> TrainingParser:
 def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> None:
     """One run, or one for each fold."""
     out = args.out
-    folders = fold_folders(out, args.folds)
+    folders = world.from_first(lambda: fold_folders(out, args.folds))
+    older_run = world.from_first(lambda: any(is_older_run(folder) for folder in folders))
     args.out = folders[0]
     follow_init(parser, args, world)  # a model to start from decides the flags for its architecture
 
     # Read the table, and find each slide's files.
     data = args.data or drawn(Path("datasets/demo-slides"), draw_slides, notice)
-    cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group)
+    cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run)
     cohort.introduce(args.mpp)
-    set_aside_unused(parser, args, cohort)
+    set_aside_unused(parser, args, cohort, older_run)
     if args.every_patch and "epochs" not in parser.given:
         args.epochs = enough_epochs(args.epochs, len(cohort.rows))
         if args.text == "full" and are_reports(cohort.rows):  # an epoch then has a hundred times the words
@@ -139,8 +141,9 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         train_one(parser, args, cohort, world)
         return
 
-    # Each fold is a run of its own, which resumes or is skipped like any other.
-    splits = fold_splits(cohort.rows, args.folds, split_seed(args), notice)
+    # Each fold is a run of its own, which resumes or is skipped like any other. Older ones keep their folds.
+    rows = [replace(row, patient_key=None) for row in cohort.rows] if older_run else cohort.rows
+    splits = fold_splits(rows, args.folds, split_seed(args), notice)
     for folder, split in zip(folders, splits, strict=True):
         notice(f"{folder.name} of {args.folds}")
         train_one(parser, argparse.Namespace(**vars(args) | {"out": folder}), cohort, world, split)
@@ -167,12 +170,12 @@ def train_one(
         assert isinstance(model, SGMT)
 
         # A frozen backbone sees each patch once, and training reads its features from a cache.
-        slides = cohort.slides(setup)
+        slides = cohort.slides(setup, run.faults.known)
         frozen = args.freeze == "backbone" and cohort.kind != "features"
         if frozen:
             slides = cached(model, slides, cohort.sources, checkpoint.preprocessing, args.cache, world)
         parts = {part: [slide for slide in slides if setup.split[slide.row.id] == part] for part in PARTS}
-        training = parts["train"]
+        training = [slide for slide in parts["train"] if slide.row.text]
         val = parts["val"]
         counts = f"{len(training)} {cohort.unit} to train on, {len(val)} to validate, {len(parts['test'])} to test"
         notice(f"{counts}; on {world}")
@@ -295,7 +298,7 @@ def enough_epochs(preset: int, rows: int) -> int:
     return min(MAX_EPOCHS, max(preset, math.ceil(ENOUGH_ROWS * preset / rows)))
 
 
-def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: Cohort) -> None:
+def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: Cohort, older_run: bool) -> None:
     """Name the flags that cannot take effect with this data and these other flags."""
     if cohort.kind == "features":
         for_pixels = ["backbone", "weights", "freeze", "stages", "views", "patch_size", "mpp", "cache", "compile"]
@@ -313,8 +316,8 @@ def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: C
         parser.set_aside(["votes", "pool"], "a model that reads every patch does not vote")
     elif not (has_subtypes and args.subtype_token):
         parser.set_aside(["beta"], "there is no subtype token")
-    if not args.every_patch:
-        parser.set_aside(["min_patients"], "only a model that reads every patch leaves out rare words")
+    if older_run and not args.every_patch:
+        parser.set_aside(["min_patients"], "the run goes on with the texts that it began with")
     if not args.folds and {"train", "val"} <= {row.split for row in cohort.rows}:
         parser.set_aside(["split_seed"], "the table gives its own split")
 

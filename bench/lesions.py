@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 import plaincap
 from plaincap.data.slides import find_table, match_table
+from plaincap.data.sources import Source
 from plaincap.data.tables import read_slide_table
 from plaincap.engine.records import Options
 
@@ -102,7 +103,7 @@ def write_pyramid(path: Path, picture: Image.Image) -> None:
 def tally(model: plaincap.Captioner, slides: list[Composed], folder: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
     folder.mkdir(exist_ok=True)
-    inputs = model.gather([slide.path for slide in slides], Options())
+    inputs = [Source(slide.path.stem, "slide", [str(slide.path)]) for slide in slides]
     for slide, (result, _, by_slide) in zip(slides, model.outcomes(inputs, Options(), geojson=True), strict=True):
         assert by_slide, result
         geojson = by_slide[result.id]

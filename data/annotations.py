@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .cells import clean_caption, clean_split, examples, read_text
-from .columns import TableRow
+from .columns import COLUMNS, PHOTO_COLUMNS, TableRow
 from .images import is_image, listing
 from .json_rows import is_json, is_json_lines, json_id, parse_json, table_items
 from .tables import SlideRow, as_slide_rows, name_blanks, one_row_a_slide, read_table
@@ -134,7 +134,8 @@ def _name_in(row: TableRow) -> str:
 
 def _table_entries(path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool) -> list[Entry]:
     """From a table of photos, one for each row, or from a table of slides, one for each slide."""
-    table = read_table(path, notice, group, text_optional)
+    may_be_of_slides = text_optional  # as references are
+    table = read_table(path, notice, group, text_optional, COLUMNS if may_be_of_slides else PHOTO_COLUMNS)
     has_text = bool(table[0].cells["text"])
     has_slides = any(row.cells["id"] and row.cells["subtype"] and not is_image(_name_in(row)) for row in table)
     one_row_each = has_slides or not has_text  # a slide has one caption and one subtype, so its rules are stricter

@@ -6,17 +6,18 @@ sampling.py chooses which. For a new input format, subclass `Bag` and return it 
 
 import os
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from .features import check_width, feature_shape, read_coords, read_features
-from .images import image_size, read_patch
+from .images import fit_patch, image_size, open_image, patch_boxes
 from .sampling import Plan as Plan  # these four can be imported from here too
 from .sampling import Sample as Sample
 from .sampling import draw as draw
@@ -67,7 +68,11 @@ class Bag:
         return None
 
     def warnings(self) -> list[str]:
-        """What a reader of the caption should know about how the slide was read."""
+        """Why the patches may not show the slide as it is. Each makes its caption uncertain."""
+        return []
+
+    def notes(self) -> list[str]:
+        """What to know about how the slide was read that does not speak against its caption."""
         return []
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
@@ -83,41 +88,87 @@ def attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
         return str(error)
 
 
-def size_warnings(dimensions: tuple[int, int], size: int, zoom: float) -> list[str]:
-    """A warning if patches of this width and height, once zoomed, are not the model's size."""
-    width, height = (round(side * zoom) for side in dimensions)
-    if width == height == size:
-        return []
-    return [f"patches of {width}x{height} pixels are cropped or mirrored to the model's {size}, at one scale"]
+class TilePart(NamedTuple):
+    """One patch, as one of a tile's `patch_boxes`."""
+
+    tile: int
+    box: int
+
+
+class Tiles(Bag):
+    """A slide that comes as pictures of its parts. One that is larger than the model's patches is cut into several."""
+
+    size: int  # the side of the model's patches, in pixels
+    zoom: float  # the tiles' microns per pixel over the model's
+    _parts: list[TilePart] | None = None
+
+    def dimensions(self) -> list[tuple[int, int] | None]:
+        """Each tile's width and height, or None if it cannot be read."""
+        raise NotImplementedError
+
+    def picture(self, tile: int) -> Image.Image:
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> list[TilePart]:
+        """One for each patch. The tiles are measured once."""
+        if self._parts is None:
+            dimensions = self.dimensions()
+            counts = Counter(one for one in dimensions if one)
+
+            # A tile that cannot be read is a loss of as many patches as the usual one has.
+            usual = max(counts, key=counts.__getitem__, default=(1, 1))
+            boxes = {one: len(patch_boxes(one, self.size, self.zoom)) for one in {*counts, usual}}
+            parts = []
+            for tile, own in enumerate(dimensions):
+                parts += [TilePart(tile, box) for box in range(boxes[own or usual])]
+            self._parts = parts
+        return self._parts
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def read(self, patches: list[int]) -> list[Patch]:
+        picture = lru_cache(1)(self.picture)  # a tile's patches come in a row
+
+        def cut(part: TilePart) -> np.ndarray:
+            tile = picture(part.tile)
+            boxes = patch_boxes(tile.size, self.size, self.zoom)
+            box = boxes[part.box % len(boxes)]  # a tile that was mended since it was measured may have fewer
+            return fit_patch(tile.crop(box), self.size, self.zoom)
+
+        return [attempt(cut, self.parts[i]) for i in patches]
 
 
 @dataclass
-class PatchFiles(Bag):
-    """One image file for each patch."""
+class PatchFiles(Tiles):
+    """One image file for each tile."""
 
     paths: list[str]
-    size: int  # the side of the model's patches, in pixels
-    zoom: float = 1.0  # the files' microns per pixel over the model's
+    size: int
+    zoom: float = 1.0
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    def dimensions(self) -> list[tuple[int, int] | None]:
+        found: list[tuple[int, int] | None] = []
+        for path in self.paths:
+            try:
+                found.append(image_size(path))
+            except (ValueError, OSError):  # reading it says why
+                found.append(None)
+        return found
 
-    def read(self, patches: list[int]) -> list[Patch]:
-        return [attempt(read_patch, self.paths[i], self.size, self.zoom) for i in patches]
+    def picture(self, tile: int) -> Image.Image:
+        return open_image(self.paths[tile])
 
     @cached_property
     def _folder(self) -> str:
         return os.path.commonpath([os.path.abspath(os.path.dirname(path)) for path in self.paths])
 
-    def file_of(self, patch: int) -> str:
-        return os.path.relpath(self.paths[patch], self._folder)
+    def path_of(self, patch: int) -> str:
+        return self.paths[self.parts[patch].tile]
 
-    def warnings(self) -> list[str]:
-        try:
-            dimensions = image_size(self.paths[0])
-        except (ValueError, OSError):
-            return []  # sample() names the file, if it is drawn
-        return size_warnings(dimensions, self.size, self.zoom)
+    def file_of(self, patch: int) -> str:
+        return os.path.relpath(self.path_of(patch), self._folder)
 
 
 class TiledSlide(Bag):
@@ -126,6 +177,7 @@ class TiledSlide(Bag):
     fallback_mpp: float | None  # the slide's microns per pixel, where it records none
     _places: np.ndarray | None = None
     _warnings: list[str] | None = None  # known once the overview has been read
+    _notes: Sequence[str] = ()
 
     def open(self) -> Slide:
         raise NotImplementedError
@@ -137,7 +189,7 @@ class TiledSlide(Bag):
         if self._places is None:
             with self.open() as slide:
                 places = slide.tissue()
-                self._warnings = self._warnings_of(slide)
+                self._check(slide)
             self._places = places
         return self._places
 
@@ -165,16 +217,18 @@ class TiledSlide(Bag):
         if self._warnings is None:  # `places` was not searched for here, as when training restores it
             try:
                 with self.open() as slide:
-                    self._warnings = self._warnings_of(slide)
+                    self._check(slide)
             except (ValueError, OSError) as error:
                 return [f"not checked for tissue that was left out: {error}"]
-        return list(self._warnings)
+        return list(self._warnings or ())
 
-    def _warnings_of(self, slide: Slide) -> list[str]:
-        found = slide.warnings()
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
+    def _check(self, slide: Slide) -> None:
+        self._warnings = slide.warnings()
         if self.fallback_mpp and abs(slide.mpp / self.fallback_mpp - 1) > SAME_SCALE:
-            found.append(f"the file's own {slide.mpp:.3g} microns per pixel were used, not {self.fallback_mpp}")
-        return found
+            self._notes = [f"the file's own {slide.mpp:.3g} microns per pixel were used, not {self.fallback_mpp}"]
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray]:
         corners = self.places[list(patches)]
@@ -296,6 +350,9 @@ class Cached(Bag):
 
     def warnings(self) -> list[str]:
         return self.pixels.warnings()
+
+    def notes(self) -> list[str]:
+        return self.pixels.notes()
 
 
 def pixels_of(bag: Bag, patches: list[int]) -> dict[int, np.ndarray]:

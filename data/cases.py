@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 from .bags import Bag, Patch, PatchFiles, Reader
 from .columns import COLUMNS, Schema
 from .delimited import SEPARATORS, read_delimited
-from .tables import SlideRow, examples, read_slide_table, read_text
+from .tables import SlideRow, examples, in_nfc, read_slide_table, read_text
 
 CASE_SCHEMA = Schema(
     names={
@@ -85,7 +85,7 @@ class CaseTable(NamedTuple):
 
 def read_captioned_cases(path: Path | str) -> CaseTable:
     """From a table that training reads."""
-    rows = read_slide_table(path, notice=lambda _: None)
+    rows = [in_nfc(row) for row in read_slide_table(path, notice=lambda _: None)]
     return CaseTable([row.id for row in rows], cases_of(rows, notice=lambda _: None))
 
 
@@ -120,9 +120,10 @@ class _Contents(NamedTuple):
 
 @dataclass
 class CaseBag(Bag):
-    """The patches of a case's slides, numbered through. A slide that cannot be read is named, and the others go on."""
+    """The patches of a case's slides, numbered through. A slide that it lacks or cannot read is a warning."""
 
     slides: list[Bag]
+    missing: Sequence[str] = ()  # the names of its other slides
 
     def __post_init__(self) -> None:
         self.has_pixels = self.slides[0].has_pixels
@@ -203,14 +204,19 @@ class CaseBag(Bag):
         slide, number = self.slide_of(patch)
         file = slide.file_of(number)
         if isinstance(slide, PatchFiles) and file and not file.startswith(slide.id):  # each slide may have a 0.jpg
-            return f"{Path(slide.paths[number]).parent.name}/{file}"
+            return f"{Path(slide.path_of(number)).parent.name}/{file}"
         return file
 
     def warnings(self) -> list[str]:
         found = [f"left out {why}" for why in self.left_out]
+        if self.missing:
+            found.append(lacks(self.missing))
         for slide in self.readable:
             found += [f"{slide.id}: {warning}" for warning in slide.warnings()]
         return found
+
+    def notes(self) -> list[str]:
+        return [f"{slide.id}: {note}" for slide in self.readable for note in slide.notes()]
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
         """The slides side by side, each under its name."""
@@ -236,6 +242,11 @@ class CaseBag(Bag):
             sheet.paste(picture, (x, OVERVIEW_MARGIN))
             ImageDraw.Draw(sheet).text((x, 0), name, fill="black", font_size=OVERVIEW_MARGIN // 2)
         return sheet, boxes
+
+
+def lacks(slides: Sequence[str]) -> str:
+    """The warning of a result that was made without these slides of its case."""
+    return f"only part of the case was read: it lacks {', '.join(slides)}"
 
 
 def bags_in(bag: Bag) -> list[Bag]:

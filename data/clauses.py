@@ -27,6 +27,7 @@ GRADE = re.compile(r"(?:\d|10)(?:[+=](?:\d|10))*")  # 2, or 3+4=7
 NAME_WITH_A_NUMBER = re.compile(r"[^\W\d]+-?\d\d?[^\W\d]?")  # HER2, Ki-67, CD20
 IDENTIFIER = re.compile(r"\d{4}|\d[-/.]\d+[-/.]\d")  # S12-4021, 3/4/21
 
+CAPTION_WORDS = 50  # a longer text is a report. PatchGastricADC22's longest caption has 45
 ENDS_A_CLAUSE = 0.15  # a word can, if it does so in this share of its uses. A scan's line breaks alone give some 0.1
 SET_PHRASE = 0.2  # two words are one, if the second follows in this share of the first's uses
 GLUE_WORDS = 16

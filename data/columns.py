@@ -13,6 +13,8 @@ COLUMNS = {  # each column's accepted names, best first, in lower case and witho
     "case": "caseid case casenumber caseno accession accessionnumber accessionno accessionid",
     "split": "split set subset partition",
 }
+# A photo's `subject` is what it shows.
+PHOTO_COLUMNS = COLUMNS | {"patient": "patient patientid caseid case subjectid"}
 KEYS = ("id", "image", "case")  # the columns that can name a row, best first
 NOT_ALPHANUMERIC = re.compile(r"[\W_]")
 

@@ -4,34 +4,21 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from .cases import CaseTable, read_captioned_cases, read_cases
+from .cases import read_cases
 from .holdings import Holding, but_for, check_exists
 from .ids import Closeness, Ids, slide_name
 from .kinds import LARGEST_PATCH, UNREAD_PICTURES, dicom_series, file_kind, is_dicom, largest_lone_patch, why_unread
-from .slides import DEPTH, TABLE_NAMES
+from .nearby_tables import NO_TABLE, NearbyTables, Table
 from .sources import IS_TWIN, KINDS, Case, Found, Source, Twins, closest, loose_matches, slides_in, with_id
 from .walk import CONTAINERS, IS_PREVIEW, Folder, LeftOut, drop_pictures_of_slides, is_preview, name_left_out, walk
 
 NO_CASES = "none"  # for --cases: every slide by itself
 IS_NESTED = "they lie below a slide's own patches; name their folder to caption them"
-
-
-@dataclass(frozen=True, eq=False)
-class _Table:
-    ids: Ids
-    bag_of: dict[str, str]  # see cases_of
-    folder: str | None  # where it lies, if it was found there and not named
-
-    @classmethod
-    def of(cls, cases: CaseTable, folder: str | None = None) -> "_Table":
-        return cls(Ids(cases.ids), cases.bag_of, folder)
-
-
-NO_TABLE = _Table(Ids(), {}, None)
 
 
 class _Walk(NamedTuple):
@@ -41,7 +28,7 @@ class _Walk(NamedTuple):
 
 class _Slide(NamedTuple):
     found: Found
-    table: _Table
+    table: Table
     holding: Holding  # of the path under which it was found
     is_named: bool  # that path is this slide alone
 
@@ -50,7 +37,7 @@ class SlideFinder:
     """The slides and cases at some paths, for a model of patches `patch_size` wide or, with `features`, of features.
 
     `layout` is auto, or one or many to say how many slides a folder of patches is. `cases` is a table of ids, or
-    NO_CASES; without it, each folder's nearest captions.csv tells the cases. Each table is read once.
+    NO_CASES; without it, a captions.csv near each folder tells the cases.
     """
 
     def __init__(
@@ -65,10 +52,12 @@ class SlideFinder:
         self.patch_size = patch_size
         self.kinds = list(KINDS) if features else ["patches", "slide", "features"]  # the model's first
         self.joins_cases = cases != NO_CASES
-        self.named_table = _Table.of(read_cases(cases)) if cases and self.joins_cases else None
+        self.named_table = Table.of(read_cases(cases)) if cases and self.joins_cases else None
         self.notice = notice
         self.left_out: list[LeftOut] = []
-        self._tables: dict[str, _Table | None] = {}  # by folder
+        self._nearby = NearbyTables(notice)
+        self._lost: dict[str, list[Found]] = defaultdict(list)  # by id, the slides in formats that are not read
+        self._slides_beside = cache(self._list_slides)
         self._twins = Twins()
 
     def find(self, paths: Sequence[Path]) -> list[Holding]:
@@ -94,8 +83,8 @@ class SlideFinder:
                     slides.append(self._file(path, holding))
 
         slides = self._once_each(slides)
-        if self.joins_cases and (len(slides) > 1 or self.named_table):  # one slide alone keeps its name
-            self._join_cases(slides)
+        if self.joins_cases:
+            self._join_cases(slides, {folder.path for folder in folders})
         else:
             for slide in slides:
                 slide.holding.sources.append(slide.found.source)
@@ -134,26 +123,36 @@ class SlideFinder:
     def _note_lost(self, left_out: list[LeftOut], slides: list[_Slide], holding: Holding) -> None:
         """What cannot be read gets a result that says so, unless it is a patch or is there in another format."""
         names = {slide.found.source.id for slide in slides}
-        patch_folders = {slide.found.path for slide in slides}
+        patches_in = {slide.found.path: slide.found.source.files for slide in slides}
         for one in left_out:
-            file = os.path.basename(one.path)
+            folder, file = os.path.split(one.path)
             name = slide_name(file) if why_unread(file) else file
-            is_patch = file.lower().endswith(UNREAD_PICTURES) and os.path.dirname(one.path) in patch_folders
-            if one.is_lost and name not in names and name not in holding.lost and not is_patch:
+            if file.lower().endswith(UNREAD_PICTURES) and folder in patches_in:
+                if name not in map(slide_name, map(os.path.basename, patches_in[folder])):
+                    patches_in[folder].append(one.path)  # it is tissue that the slide's result must own up to
+                self.left_out.append(one)
+            elif one.is_lost and name not in names and name not in holding.lost:
                 holding.lost[name] = f"{one.path}: {one.why}"
+                lost = self._with_id(Path(one.path), Source(name, "slide", [one.path]))
+                if lost.match:
+                    self._lost[lost.match.id].append(lost)
             else:
                 self.left_out.append(one)
+
+    def _with_id(self, path: Path, source: Source) -> Found:
+        table = self._table_for(str(path.parent))
+        return with_id(Found(source, str(path), _folders_to(path.parent, table)), table.ids)
 
     def _file(self, path: Path, holding: Holding) -> _Slide:
         kind = file_kind(path, largest_lone_patch(self.patch_size))
         if not kind:
             why = why_unread(path.name) or "not an image, a slide file or a feature file; see docs/data.md"
             raise ValueError(f"{path}: {why}")
-        table = self._table_for(str(path.parent))
-        found = Found(Source(slide_name(path.name), kind, [str(path)]), str(path), _folders_to(path.parent, table))
+        source = Source(slide_name(path.name), kind, [str(path)])
         if kind == "patches":  # a patch that is named by itself is no slide of a case
-            return _Slide(found, NO_TABLE, holding, is_named=True)
-        return _Slide(with_id(found, table.ids), table, holding, is_named=True)
+            return _Slide(Found(source, str(path), ()), NO_TABLE, holding, is_named=True)
+        holding.may_join_others = kind == "slide" and is_dicom(path)
+        return _Slide(self._with_id(path, source), self._table_for(str(path.parent)), holding, is_named=True)
 
     def _slides_in(self, folders: list[Folder], holding: Holding, left_out: list[LeftOut]) -> list[_Slide]:
         """In the order of their paths."""
@@ -178,7 +177,7 @@ class SlideFinder:
                 slides.append(_Slide(found, table, holding, is_named=False))
         return sorted(slides, key=lambda slide: slide.found.path.split(os.sep))
 
-    def _own_slides(self, folder: Folder, table: _Table) -> list[Found]:
+    def _own_slides(self, folder: Folder, table: Table) -> list[Found]:
         largest_patch = max(LARGEST_PATCH, self.patch_size)
         above = _folders_to(Path(folder.path), table, len(folder.parts))
 
@@ -192,29 +191,8 @@ class SlideFinder:
         found = slides_in(folder, table.ids, self.layout, largest_patch)
         return [_placed(one, folder, above, table.ids) for one in found]
 
-    def _table_for(self, folder: str) -> _Table:
-        """The one that was named, or else the nearest from which training would look into this folder."""
-        if self.named_table:
-            return self.named_table
-        folder = os.path.abspath(folder)
-        for _ in range(DEPTH + 1):
-            if folder not in self._tables:
-                self._tables[folder] = self._read_table_in(folder)
-            table = self._tables[folder]
-            if table:
-                return table
-            folder = os.path.dirname(folder)
-        return NO_TABLE
-
-    def _read_table_in(self, folder: str) -> _Table | None:
-        for name in TABLE_NAMES:
-            path = os.path.join(folder, name)
-            try:
-                if os.path.isfile(path):
-                    return _Table.of(read_captioned_cases(path), folder)
-            except (ValueError, OSError) as error:
-                self.notice(f"slides go by their own names, as the table near them cannot be read: {error}")
-        return None
+    def _table_for(self, folder: str) -> Table:
+        return self.named_table or self._nearby.table_for(folder)
 
     def _once_each(self, slides: list[_Slide]) -> list[_Slide]:
         """Without the other forms of a slide that a folder holds, and the other levels of a DICOM slide."""
@@ -244,46 +222,77 @@ class SlideFinder:
         kind = min((one.source.kind for one in slides), key=self.kinds.index)
         return [one for one in slides if one.source.kind == kind]
 
-    def _join_cases(self, slides: list[_Slide]) -> None:
-        """Put each slide, or else its case, among the sources of its path."""
+    def _join_cases(self, slides: list[_Slide], walked: set[str]) -> None:
+        """Put each slide, or else its case, among the sources of its path. `walked` has the folders that were given."""
         by_id = defaultdict(list)
         for slide in slides:
             if slide.found.match:
                 by_id[slide.table, slide.found.match.id].append(slide.found)
 
         # A slide with a closer namesake, or with none in the table, stays by itself.
-        cases: dict[tuple[_Table, str], list[Found]] = defaultdict(list)
+        cases: dict[tuple[Table, str], list[Found]] = defaultdict(list)
         for (table, name), matches in by_id.items():
             members = closest(self._of_one_kind(matches))
             if name in table.bag_of or members[0].closeness == Closeness.PART:
                 cases[table, table.bag_of.get(name, name)] += members
-        for line in loose_matches(one for members in cases.values() for one in members):
+        is_alone = len(slides) == 1 and not self.named_table
+        for line in loose_matches(one for members in cases.values() for one in members if not is_alone):
             self.notice(f"{line} (--cases {NO_CASES} captions each slide alone)")
 
         case_at: dict[Found, Source | None] = {}  # the case stands where its first slide stood
-        for (_, name), members in cases.items():
+        for (table, name), members in cases.items():
             members = self._of_one_kind(members)
+            missing = self._missing(table, name, members, walked)
             case_at.update(dict.fromkeys(members))
-            case_at[members[0]] = self._case(name, members)
+            if is_alone:  # one slide keeps its own name
+                own = members[0].source
+                case_at[members[0]] = Case.of(own.id, [own], missing) if missing else own
+            else:
+                case_at[members[0]] = self._case(name, members, missing)
         for slide in slides:
+            slide.holding.may_join_others |= slide.found in case_at
             source = case_at.get(slide.found, slide.found.source)
             if source:
                 slide.holding.sources.append(source)
 
-    def _case(self, name: str, members: list[Found]) -> Case:
+    def _missing(self, table: Table, case: str, members: list[Found], walked: set[str]) -> set[str]:
+        """The case's other slides: the table's rows for it, and files that go with it by their name or folder."""
+        rows = table.rows_of.get(case, [case])
+        missing = set(rows) - {one.match.id for one in members if one.match}
+
+        parts = [one for one in members if one.closeness == Closeness.PART]
+        others = [one for row in rows for one in self._lost[row]] if parts else []
+        for member in parts:
+            if member.home not in walked:
+                beside = self._slides_beside(member.home or ".", os.path.isdir(member.path))
+                others += [one for row in rows for one in beside[row] if one.source.kind == member.source.kind]
+        return missing | ({one.source.id for one in others} - {one.source.id for one in members})
+
+    def _list_slides(self, home: str, in_folders: bool) -> dict[str, list[Found]]:
+        """By id, the slides that lie directly in `home` or, `in_folders`, in its subfolders too."""
+        by_id = defaultdict(list)
+        with suppress(ValueError, OSError):  # the folder was not asked for
+            folders = walk(home, self._table_for(home).ids, [], depth=int(in_folders))
+            drop_pictures_of_slides(folders, self._has_id, [])
+            for slide in self._slides_in(folders, Holding(), []):
+                if slide.found.match:
+                    by_id[slide.found.match.id].append(slide.found)
+        return by_id
+
+    def _case(self, name: str, members: list[Found], missing: set[str]) -> Case:
         by_name: dict[str, Found] = {}
         for one in self._twins.once_each(members, self.left_out):
             first = by_name.setdefault(one.source.id, one)
             if first is not one:
                 raise ValueError(f"{first.path} and {one.path} are two slides of one name; name one of their folders")
-        return Case.of(name, [by_name[slide].source for slide in sorted(by_name)])
+        return Case.of(name, [by_name[slide].source for slide in sorted(by_name)], missing)
 
 
-def _folders_to(folder: Path, table: _Table, walked: int = 0) -> tuple[str, ...]:
+def _folders_to(folder: Path, table: Table, walked: int = 0) -> tuple[str, ...]:
     """The names of the folders down to this one: from the table's, or else from the one that was given."""
-    if table.folder is None:
+    if table.path is None:
         return Path(os.path.abspath(folder)).parts[-walked - 1 :]
-    return Path(os.path.abspath(folder)).relative_to(table.folder).parts
+    return Path(os.path.abspath(folder)).relative_to(table.path.parent).parts
 
 
 def _placed(found: Found, folder: Folder, above: tuple[str, ...], ids: Ids) -> Found:

@@ -1,17 +1,14 @@
-"""The text that a slide model learns to write: what a slide can show, in words that many patients' reports share."""
+"""The text that a slide model learns to write: what a slide can show."""
 
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
-from .clauses import WORD, Sentence, Usage, is_cjk, length_of, looks_like_an_identifier, without_gaps, words_in, written
+from .clauses import CAPTION_WORDS, WORD, Sentence, Usage, is_cjk, length_of, words_in, written
 from .gist import LINE_WORDS, Gists, Markers, is_among
+from .privacy import SharedWords, enough_patients
 from .tables import SlideRow
-from .vocab import pieces
-
-CAPTION_WORDS = 50  # a longer text is a report. PatchGastricADC22's longest caption has 45
-MIN_PATIENTS = 5  # who must share a word. A table too small for that asks for an eighth of its own, and at least 2
 
 Groups = Callable[[], Mapping[str, Hashable]]
 
@@ -52,11 +49,11 @@ def _cut(
 
     # A line with a word that few gists have, such as a misread one, gives way to the next best.
     lines = {row.id: gists.ranked(texts[row.id], row.subtype) for row in rows}
-    best = {row.id: "".join(lines.get(row.id, [])[:1]) for row in training}
-    shared = _shared_tokens(best, training, enough_patients(training))
+    best = [replace(row, text="".join(lines.get(row.id, [])[:1])) for row in training]
+    shared = SharedWords(best, enough_patients(training))
     kept = {}
     for row in rows:
-        gist = next((line for line in lines[row.id] if _tokens(line) <= shared), "")
+        gist = next((line for line in lines[row.id] if shared.cover(line)), "")
         kept[row.id] = with_name(gist, row.subtype or "", usage)
     return kept
 
@@ -96,51 +93,3 @@ def as_sentence(text: str) -> str:
         return ""
     stop = "。" if is_cjk(text[-1]) else "."
     return text[0].upper() + text[1:].removesuffix(stop) + stop
-
-
-def patient_of(row: SlideRow) -> str:
-    """Where the table names none, rows that have the very same long report are one patient's."""
-    if row.patient:
-        return f"patient {row.patient}"
-    return f"report {row.text}" if length_of(row.text) > CAPTION_WORDS else f"id {row.id}"
-
-
-def enough_patients(rows: Sequence[SlideRow]) -> int:
-    """How many of a table's patients must share a word."""
-    patients = len({patient_of(row) for row in rows})
-    return max(2, min(MIN_PATIENTS, patients // 8))
-
-
-def _shared_tokens(texts: Mapping[str, str], rows: Sequence[SlideRow], least: int) -> set[str]:
-    """Those in the texts of at least that many patients, or in a subtype's name, which is no secret."""
-    users = defaultdict(set)
-    for row in rows:
-        patient = patient_of(row)
-        for token in _tokens(texts[row.id]):
-            users[token].add(patient)
-    shared = {token for token, patients in users.items() if len(patients) >= least}
-    return shared.union(*(_tokens(row.subtype) for row in rows if row.subtype))
-
-
-def shared_words_only(texts: Mapping[str, str], rows: Sequence[SlideRow], least: int) -> dict[str, str]:
-    """The `texts` of these rows, without each clause that has an identifier or a word of fewer than `least` patients.
-
-    The whole clause goes, since one that lacks a word may say something else.
-    """
-    shared = _shared_tokens(texts, rows, least)
-
-    def is_shared(clause: str) -> bool:
-        return _tokens(clause) <= shared and not looks_like_an_identifier(clause)
-
-    usage = Usage([texts[row.id] for row in rows])
-    kept = {}
-    for row in rows:
-        before = list(usage.sentences(texts[row.id]))
-        after = [without_gaps(one, [part.text if is_shared(part.text) else "" for part in one]) for one in before]
-        kept[row.id] = _joined(texts[row.id], before, after) or as_sentence(row.subtype or "")
-    return kept
-
-
-def _tokens(text: str) -> set[str]:
-    """Those of the vocabulary that are no punctuation, whatever their case."""
-    return {piece.strip().lower() for piece in pieces(text, written=True) if piece[-1].isalnum()}

@@ -19,6 +19,7 @@ class Holding:
     sources: list[Source] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # id -> why, for inputs in it that cannot be read at all
     error: Exception | None = None  # why the whole path fails
+    may_join_others: bool = False  # another path may hold more of its case, or another level of its DICOM slide
 
     @contextmanager
     def catching(self) -> Iterator[None]:

@@ -34,7 +34,7 @@ class Match(NamedTuple):
 
 
 def composed(name: str) -> str:
-    """A name with each accented letter as one character. macOS stores them as two in file names."""
+    """A name or a text with each accented letter as one character. macOS stores them as two in file names."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -90,8 +90,8 @@ class Ids:
             self._beginnings.add(key)
             self._beginnings.update(_key(key[: sign.start()]) for sign in SIGN.finditer(key))
 
-    def __bool__(self) -> bool:
-        return bool(self._exact)
+    def __len__(self) -> int:
+        return len(self._exact)
 
     def __contains__(self, name: str) -> bool:
         """Whether this is an id, letter for letter."""

@@ -41,6 +41,7 @@ UPRIGHT = {  # EXIF orientation -> what undoes it
 }
 SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
 
+SLIGHT_MARGIN = 0.025  # of a tile's side: cropping this much is not worth another row of patches
 CENTRE_SHARE = 224 / 256  # of the shorter side, as ImageNet models are tested
 MIN_CROP_AREA = 0.5  # a random crop keeps this share of the photo or more: less would lose what the captions name
 MAX_CROP_RATIO = 4 / 3  # of a random crop's longer side to its shorter
@@ -201,6 +202,21 @@ def fit_patch(image: Image.Image, size: int, zoom: float = 1.0) -> np.ndarray:
     before = (size - width) // 2
     margins = [(above, size - height - above), (before, size - width - before), (0, 0)]
     return np.pad(pixels, margins, "symmetric")
+
+
+def patch_boxes(dimensions: tuple[int, int], size: int, zoom: float = 1.0) -> list[tuple[int, int, int, int]]:
+    """The parts of an image this wide and high that cover it, each for `fit_patch`. Neighbours may overlap."""
+
+    def spans(side: int) -> list[tuple[int, int]]:
+        span = max(1, round(size / zoom))
+        count = math.ceil(side * (1 - SLIGHT_MARGIN) / span)
+        if count == 1:
+            return [(0, side)]
+        starts = [round(i * (side - span) / (count - 1)) for i in range(count)]
+        return [(start, start + span) for start in starts]
+
+    width, height = dimensions
+    return [(left, top, right, bottom) for top, bottom in spans(height) for left, right in spans(width)]
 
 
 def read_patch(path: Path | str, size: int, zoom: float = 1.0) -> np.ndarray:

@@ -4,15 +4,17 @@ They give what the same content gives from files. The caller's object is never c
 copied; an array may be used where it lies, so leave it as it is until its bag has been read.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from .bags import Bag, Patch, TiledSlide, size_warnings
+from .bags import Bag, Patch, TiledSlide, Tiles
 from .features import check_features, check_finite, check_width
-from .images import as_viewed, crop_photo, fit_patch
+from .images import as_viewed, crop_photo
 from .slides import largest_lone_patch, patch_zoom, wrong_kind
 from .tiling import Slide
 
@@ -21,22 +23,19 @@ TO_UINT8 = "give uint8 from 0 to 255, not normalised (from 0 to 1: multiply by 2
 
 
 @dataclass
-class MemoryPatches(Bag):
-    """One picture for each patch, as `PatchFiles` has one file."""
+class MemoryPatches(Tiles):
+    """One picture for each tile, as `PatchFiles` has one file."""
 
     pixels: np.ndarray = field(repr=False)  # uint8 [N, H, W, channels]
     size: int
     zoom: float = 1.0
 
-    def __len__(self) -> int:
-        return len(self.pixels)
+    def dimensions(self) -> list[tuple[int, int] | None]:
+        count, height, width, _ = self.pixels.shape
+        return [(width, height)] * count
 
-    def read(self, patches: list[int]) -> list[Patch]:
-        return [fit_patch(as_viewed(_to_image(self.pixels[i])), self.size, self.zoom) for i in patches]
-
-    def warnings(self) -> list[str]:
-        height, width = self.pixels.shape[1:3]
-        return size_warnings((width, height), self.size, self.zoom)
+    def picture(self, tile: int) -> Image.Image:
+        return as_viewed(_to_image(self.pixels[tile]))
 
 
 @dataclass
@@ -111,6 +110,20 @@ def memory_photo(value: object, size: int, crop: str, id: str = "the photo") -> 
         _check_pixels(array, id)
         image = _to_image(array)
     return crop_photo(_viewed(image, id), size, crop)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an image, an array or a tensor, which the caller may then change. Anything else is returned itself."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, Image.Image):
+        with suppress(ValueError):  # it fails again in its turn
+            copy = _copy_image(value, "")
+            vars(copy)["filename"] = getattr(value, "filename", "")  # which gives its result an id
+            return copy
+    return value
 
 
 def _feature_bag(value: object, id: str, width: int) -> MemoryFeatures:

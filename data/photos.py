@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .annotations import FLICKR_LIST as FLICKR_LIST  # a name imported as itself can be imported from here too
@@ -19,10 +19,12 @@ from .caption_files import COCO_FILE as COCO_FILE
 from .caption_files import DEPTH as DEPTH
 from .caption_files import find_annotations as find_annotations
 from .caption_files import levels, read_caption_files
+from .ids import composed
 from .images import is_image, listing
 from .json_rows import json_id as json_id
 from .json_rows import parse_json as parse_json
-from .split import lot, split_rows
+from .patients import link_patients
+from .split import lot, refuse_divided_patients, split_rows
 from .tables import SlideRow, examples
 
 CAPTION_FOLDER = re.compile(r"annotations|.*_text", re.IGNORECASE)  # COCO and Flickr unpack these beside the photos
@@ -38,6 +40,8 @@ class Photo:
     captions: tuple[str, ...]
     split: str
     coco_id: int | None = None
+    patient: str | None = None  # or its case, if the table names either
+    patient_key: str | None = None  # see patients.link_patients
 
 
 def photo_ids(entries: list[Entry]) -> list[str]:
@@ -140,11 +144,16 @@ def _refuse_doubles(entries: list[Entry], paths: dict[str, Path], source: Path) 
 
 
 def read_photo_set(
-    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+    path: Path | str,
+    seed: int,
+    notice: Callable[[str], None],
+    images: Path | str | None = None,
+    older_run: bool = False,
 ) -> list[Photo]:
     """The captioned photos of a data folder or annotation file, sorted by id, each with its part of the split.
 
-    `images` is the folder of the photos, if they are not near the captions.
+    `images` is the folder of the photos, if they are not near the captions. An `older_run`, of format 1 or 2, knows
+    its data by a digest of the captions as they are spelled and of a split that takes each photo by itself.
     """
     # Read the captions: one file, or one for each part.
     path = Path(path)
@@ -175,11 +184,23 @@ def read_photo_set(
         entries = _drop_unlisted(entries, files[0], notice)
     _refuse_doubles(entries, paths, files[0])
 
-    # Keep the parts that are given, and choose the others.
-    rows = [SlideRow(ids[entry.name], text="", split=entry.split) for entry in entries]
-    split = split_rows(rows, seed, notice)
-    photos = []
+    # Keep the parts that are given, and choose the others, with each patient's photos and each photo's copies in one.
+    rows = []
     for entry in entries:
-        photo_id = ids[entry.name]
-        photos.append(Photo(photo_id, paths[entry.name], tuple(entry.captions), split[photo_id], entry.coco_id))
+        row = SlideRow(ids[entry.name], entry.captions[0], split=entry.split)
+        rows.append(replace(row, patient=entry.row.patient, case=entry.row.case) if entry.row else row)
+    rows = link_patients(rows, {ids[entry.name]: [[str(paths[entry.name])]] for entry in entries})
+    if older_run:
+        split = split_rows([SlideRow(row.id, "", split=row.split) for row in rows], seed, notice)
+    else:
+        refuse_divided_patients(rows)
+        split = split_rows(rows, seed, notice)
+
+    photos = []
+    for entry, row in zip(entries, rows, strict=True):
+        captions = tuple(text if older_run else composed(text) for text in entry.captions)
+        patient = row.patient or row.case
+        photos.append(
+            Photo(row.id, paths[entry.name], captions, split[row.id], entry.coco_id, patient, row.patient_key)
+        )
     return sorted(photos, key=lambda photo: photo.id)

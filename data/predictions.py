@@ -9,6 +9,7 @@ from typing import Any
 from .cells import clean_label, fold, one_line, read_text
 from .columns import Schema
 from .delimited import read_delimited
+from .ids import composed
 from .json_rows import Item, json_id, line_items, list_items, parse_json
 
 STATUSES = ("ok", "uncertain", "error")
@@ -96,7 +97,7 @@ def _as_saved_result(result: dict[str, Any], key: str, where: str) -> SavedResul
         raise ValueError(f'{where}: "caption" is missing or not a string; give {key} one caption')
     subtype = "" if result.get("subtype") is None else clean_label(str(result["subtype"]))
     return SavedResult(
-        caption=one_line(caption, where),  # unlike a reference, it may be empty: a model can say nothing
+        caption=composed(one_line(caption, where)),  # unlike a reference, it may be empty: a model can say nothing
         status=status if isinstance(status, str) else None,
         subtype=subtype or None,
         probabilities=_probabilities(result.get("probabilities"), where),

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from .annotations import Entry
 from .caption_files import read_caption_files
+from .ids import composed
+from .patients import named_patient
 from .photos import photo_ids
 from .predictions import SavedResult as SavedResult  # a name imported as itself can be imported from here too
 from .predictions import read_predictions as read_predictions
@@ -27,11 +29,11 @@ class Reference:
 
 
 def _as_reference(entry: Entry, aliases: tuple[str, ...]) -> Reference:
-    reference = Reference(entry.captions, entry.split, aliases)
+    reference = Reference([composed(text) for text in entry.captions], entry.split, aliases)
     row = entry.row
     if row is None:
         return reference
-    return replace(reference, subtype=row.subtype, patient=row.patient, group=row.group, case=row.case)
+    return replace(reference, subtype=row.subtype, patient=named_patient(row), group=row.group, case=row.case)
 
 
 def read_references(
@@ -52,6 +54,6 @@ def read_references(
             names = [name] if name == entry.name else [name, entry.name]
             aliases = tuple(alias for alias in names if alias != key)
             references[key] = _as_reference(entry, aliases)
-        elif references[key].captions != entry.captions:
+        elif references[key].captions != _as_reference(entry, ()).captions:
             raise ValueError(f"{path}: two entries have the id {key} ({os.path.basename(entry.name)}); keep one")
     return references

@@ -16,8 +16,6 @@ if TYPE_CHECKING:  # bags.py imports this file
 
 ORIENTATIONS = 8  # four quarter turns, each mirrored or not
 PATCHES_A_READ = 8  # that one thread decodes in a row
-NAMED_UNREADABLE = 5  # the warnings name this many unreadable patches, and count the rest
-LOW_COVERAGE = 0.25  # votes that saw less of a bag than this get a warning
 BLANK_STD = 4  # in grey levels; a patch that varies less in every channel is one even colour
 BLANK_STRIDE = 3  # every third pixel is enough to tell
 
@@ -47,20 +45,6 @@ class Sample:
     def used(self) -> list[int]:
         """The numbers of the patches that some draw holds."""
         return sorted(set(self.patches.tolist()))
-
-    def warnings(self) -> list[str]:
-        """What a reader of the caption should know about the patches behind it."""
-        found = [f"left out {why}" for why in self.unreadable[:NAMED_UNREADABLE]]
-        unnamed = len(self.unreadable) - NAMED_UNREADABLE
-        if unnamed > 0:
-            found.append(f"left out {unnamed} more unreadable patches")
-        seen = len(self.used)
-        if seen < LOW_COVERAGE * (self.total - len(self.unreadable)):
-            found.append(
-                f"the votes saw {seen} of {self.total} patches and can miss a small lesion "
-                "(a model trained with --preset whole reads them all)"
-            )
-        return found
 
 
 def draw(count: int, plan: Plan, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

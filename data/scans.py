@@ -1,15 +1,16 @@
 """Which reader opens a slide file, and which formats are refused by name.
 
 tiling.py works alone, and opens what OpenSlide or Pillow reads as it is. This adds what they do not know: the scale
-in a TIFF's description (descriptions.py) and pyramids in SubIFDs (tiffs.py).
+in a TIFF's description (descriptions.py), and the levels that OpenSlide misses or blurs (tiffs.py).
 """
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from .descriptions import describe
-from .tiffs import Tags, first_directory, open_sub_pyramid
+from .tiffs import Tags, directories, open_sub_pyramid, size_of, with_own_pixels
 from .tiling import INSTALL, SLIDE_SUFFIXES, Scan, find_openslide, is_plausible, open_file
 
 CONVERT = "export it as a tiled RGB TIFF or OME-TIFF, from the scanner's viewer or QuPath"
@@ -58,21 +59,26 @@ def open_scan(path: Path | str, fallback_mpp: float | None = None) -> Scan:
     if suffix in RECENT_FORMATS:
         return _open_recent(path, RECENT_FORMATS[suffix])
     if suffix in SLIDE_SUFFIXES and suffix not in (".tif", ".tiff"):  # a scanner's own format, which OpenSlide knows
-        return open_file(path)
-    tags = first_directory(path)
-    if tags is not None:
-        return _open_tiff(path, tags, fallback_mpp)
+        return with_own_pixels(open_file(path))
+    pages = directories(path)
+    if pages:
+        return _open_tiff(path, pages, fallback_mpp)
     if _is_dicom(path):
         return _open_recent(path, DICOM)
     return open_file(path)
 
 
-def _open_tiff(path: Path, tags: Tags, fallback_mpp: float | None) -> Scan:
-    description = describe(tags)
+def _open_tiff(path: Path, pages: list[Tags], fallback_mpp: float | None) -> Scan:
+    first, *others = pages
+    description = describe(first)
     if description.refusal:
         raise ValueError(f"{path}: {description.refusal}")
-    scan = open_sub_pyramid(path, tags) or open_file(path)
+    scan = open_sub_pyramid(path, first) or with_own_pixels(open_file(path))
     scan.warnings = description.warnings
+
+    # Levels, labels and previews are smaller than the picture that is read.
+    if not scan.warnings and any(math.prod(size_of(page)) >= math.prod(scan.dimensions) for page in others):
+        scan.warnings = [f"only the first of the TIFF's {len(pages)} pages was read; export each as a file"]
 
     # The description's scale comes before the resolution tags', unless it may be a placeholder.
     if description.mpp_xy != PLACEHOLDER_MPP:

@@ -94,7 +94,7 @@ def choose_slides(
     known = Ids(ids)
     by_kind: dict[str, dict[str, list[Found]]] = {kind: defaultdict(list) for kind in KINDS}
     strays: list[LeftOut] = []
-    for folder in _folders(root, known, left_out):
+    for folder in folders_below(root, known, left_out):
         for one in slides_in(folder, known, "listed", largest_patch):
             if one.match:
                 by_kind[one.source.kind][one.match.id].append(one)
@@ -130,7 +130,7 @@ def choose_slides(
     return _from_one_set(chosen, table, left_out)
 
 
-def _folders(root: str, ids: Ids, left_out: list[LeftOut]) -> list[Folder]:
+def folders_below(root: str, ids: Ids, left_out: list[LeftOut]) -> list[Folder]:
     """The root and the folders below it, without their previews."""
     folders = walk(root, ids, left_out, DEPTH)
     with_id = {folder.parts for folder in folders if folder.parts and ids.match(folder.name, folder.path)}
@@ -219,7 +219,8 @@ def open_bag(source: Source, size: int, mpp: float, input_mpp: float | None, fea
     if has_features != wants_features:
         return Refused(source.id, wrong_kind(source.id, KINDS[source.kind], features))
     if isinstance(source, Case):
-        return CaseBag(source.id, [open_bag(slide, size, mpp, input_mpp, features) for slide in source.slides])
+        slides = [open_bag(slide, size, mpp, input_mpp, features) for slide in source.slides]
+        return CaseBag(source.id, slides, source.missing)
     if source.kind != "patches" and os.path.islink(source.files[0]) and not os.path.exists(source.files[0]):
         return Refused(source.id, f"{source.files[0]}: a link that leads nowhere; mend or remove it")
     if has_features:

@@ -27,11 +27,13 @@ class Case(Source):
     """The slides that share a report, all of one kind. As a Source, it has the files of them all."""
 
     slides: list[Source]
+    missing: list[str]  # the names of the slides that it is known to have, and that are not among those
 
     @classmethod
-    def of(cls, id: str, slides: Sequence[Source]) -> Self:
+    def of(cls, id: str, slides: Sequence[Source], missing: Iterable[str] = ()) -> Self:
         case = cls(id, slides[0].kind, [file for slide in slides for file in slide.files])
         case.slides = list(slides)
+        case.missing = sorted(set(missing))
         return case
 
 
@@ -41,7 +43,7 @@ def slides_of(source: Source) -> list[Source]:
 
 
 def renamed(source: Source, id: str) -> Source:
-    return Case.of(id, source.slides) if isinstance(source, Case) else source._replace(id=id)
+    return Case.of(id, source.slides, source.missing) if isinstance(source, Case) else source._replace(id=id)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,12 @@ from typing import Protocol
 import numpy as np
 
 from .balance import Part, balance
+from .patients import connected, named_patient, sharing
 from .tables import SlideRow, examples
 
 SHARES = {"train": 7, "val": 1, "test": 2}
 MIN_GROUPS = 4  # a subtype with fewer patients (or slides, without a patient column) stays in training
-LINKS = ("patient", "case", "group")  # rows that share any of these stay together
+LINKS = ("patient", "case", "patient_key", "group")  # rows that share any of these stay together
 
 # With a group column: what it costs that a part has no row of a subtype. Training must have each, and testing should.
 LACK = {"train": 1000, "val": 0.05, "test": 0.5}
@@ -23,7 +24,7 @@ Group = list[SlideRow]  # rows that stay together, or one row that is linked to 
 
 
 class Row(Protocol):
-    """A slide or a photo. Its `subtype`, `patient`, `case` and `group` count too, where it has them."""
+    """A slide or a photo. Its `subtype`, `patient`, `case`, `patient_key` and `group` count, where it has them."""
 
     @property
     def id(self) -> str: ...
@@ -56,24 +57,11 @@ def _own_name(row: SlideRow) -> str:
 
 def shuffled_groups(rows: list[SlideRow], seed: int, links: Sequence[str] = LINKS) -> list[Group]:
     """The sets of rows that the links connect. A patient who was seen at two sites joins the two."""
-    # Union-find: each name leads to another of its set, and the set's root leads to itself.
-    parent: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while parent.setdefault(name, name) != name:
-            parent[name] = parent[parent[name]]  # shorten the way for the next search
-            name = parent[name]
-        return name
-
-    for row in rows:
-        for link in links:
-            value = getattr(row, link)
-            if value:
-                parent[root(f"id {row.id}")] = root(f"{link} {value}")
-
+    sets = [names for link in links for names in sharing({row.id: getattr(row, link) for row in rows})]
+    root = connected((row.id for row in rows), sets)
     groups = defaultdict(list)
     for row in rows:
-        groups[root(f"id {row.id}")].append(row)
+        groups[root[row.id]].append(row)
 
     # A set draws its lot by a patient or an id, so a column that joins no rows changes no order.
     return sorted(groups.values(), key=lambda group: lot(seed, min(_own_name(row) for row in group)))
@@ -212,22 +200,35 @@ def deal(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -
     return _deal_patients(groups, parts, notice)
 
 
-def _note_leaks(rows: list[SlideRow], seed: int, notice: Callable[[str], None]) -> None:
-    """Name the patients, cases and groups that the split column does not keep in one part."""
-    for link in LINKS:
-        leaks = []
-        for group in shuffled_groups([row for row in rows if getattr(row, link)], seed, [link]):
-            if len({row.split for row in group if row.split}) > 1:
-                leaks.append(str(getattr(group[0], link)))
-        if leaks:
-            notice(f"the split column puts {len(leaks)} {link}s in two parts, which flatters scores: {examples(leaks)}")
+def _divided(rows: Sequence[SlideRow], name_of: Callable[[SlideRow], str | None]) -> list[str]:
+    """The names that the split column gives to rows of several parts."""
+    parts = defaultdict(set)
+    for row in rows:
+        if row.split:
+            parts[name_of(row)].add(row.split)
+    return sorted(name for name, own in parts.items() if name and len(own) > 1)
+
+
+def refuse_divided_patients(rows: Sequence[SlideRow]) -> None:
+    """Refuse a split that divides a patient or a case, as its scores would reward knowing the patient again."""
+    patients = _divided(rows, named_patient)
+    cases = _divided(rows, lambda row: row.case)
+    if patients or cases:
+        unit = "patient" if patients else "case"
+        is_by_barcode = patients and patients[0] not in {row.patient for row in rows}
+        keep = "add a patient column that repeats the ids" if is_by_barcode else f"remove the {unit} column"
+        raise ValueError(
+            f"the given split puts {len(patients or cases)} {unit}s in two parts, which flatters scores "
+            f"({examples(patients or cases)}); remove the split column to split by patient or, to use a published "
+            f"split as it is, {keep}"
+        )
 
 
 def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None]) -> dict[str, str]:
     """The split column's parts, with blanks filled in and a validation part carved out where it has none."""
     # A blank cell follows the other slides of its case, else of its patient, else of its group. Failing all, it trains.
     split = {row.id: row.split for row in rows if row.split}
-    for links in (["case"], ["case", "patient"], LINKS):
+    for links in (["case"], ["case", "patient", "patient_key"], LINKS):
         for group in shuffled_groups(rows, seed, links):
             given = sorted({row.split for row in group if row.split})
             if given:
@@ -238,7 +239,9 @@ def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None
     if blank:
         kin = "patient or group," if any(row.group for row in rows) else "patient"
         notice(f"{len(blank)} rows have no split, and go with their {kin} or to training ({examples(blank)})")
-    _note_leaks(rows, seed, notice)
+    groups = _divided(rows, lambda row: row.group)
+    if groups:
+        notice(f"the split column puts {len(groups)} groups in two parts, so not all are unseen: {examples(groups)}")
     if "train" not in split.values():
         raise ValueError(
             "the table's split column leaves nothing to train on; mark rows as train, or remove the column"

@@ -1,8 +1,9 @@
 """Caption tables, in CSV or in JSON: their rows checked and cleaned, and the slide table on top of them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .cells import CONTROL as CONTROL  # a name imported as itself can be imported from here too
@@ -40,13 +41,22 @@ class SlideRow:
     split: str | None = None
     case: str | None = None  # slides of one case share a report, and make one bag
     group: str | None = None  # its cell in the column that --group names, such as its site
+    patient_key: str | None = None  # see patients.link_patients
 
 
-def _read_sheet(path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool) -> Sheet:
+def in_nfc(row: SlideRow) -> SlideRow:
+    """With each accented letter as one character. Text that has passed through macOS may have two."""
+    subtype = row.subtype and unicodedata.normalize("NFC", row.subtype)
+    return replace(row, text=unicodedata.normalize("NFC", row.text), subtype=subtype)
+
+
+def _read_sheet(
+    path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool, columns: dict[str, str]
+) -> Sheet:
     """The table as its file has it."""
     # The group's column goes by the name given. "patient" also finds patient_id, as it does in any header.
     group_key = column_key(group or "")
-    names = COLUMNS | {"group": f"{group_key} {COLUMNS.get(group_key, '')}"}
+    names = columns | {"group": f"{group_key} {COLUMNS.get(group_key, '')}"}
 
     text = read_text(path)
     read = read_json_rows if is_json(text, path) else read_delimited
@@ -70,13 +80,17 @@ def _read_sheet(path: Path, notice: Callable[[str], None], group: str | None, te
 
 
 def read_table(
-    path: Path | str, notice: Callable[[str], None], group: str | None = None, text_optional: bool = False
+    path: Path | str,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    text_optional: bool = False,
+    columns: dict[str, str] = COLUMNS,
 ) -> list[TableRow]:
     """The rows of a caption table, checked and cleaned, in the file's order.
 
     `group` names any column, whose cells come under "group". With `text_optional`, a table of subtypes alone will do.
     """
-    sheet = _read_sheet(Path(path), notice, group, text_optional)
+    sheet = _read_sheet(Path(path), notice, group, text_optional, columns)
     if not sheet.rows:
         raise ValueError(f"{path}: no rows under the header; add one for each caption")
 

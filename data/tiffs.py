@@ -1,4 +1,4 @@
-"""TIFF pyramids whose smaller levels are SubIFDs, as in OME-TIFF. OpenSlide sees only level 0 of these.
+"""TIFF levels that OpenSlide does not give as they are: SubIFDs, as in OME-TIFF, and those that it would interpolate.
 
 A TIFF is a chain of directories (IFDs), each with the tags of one picture. A SubIFD hangs off a directory instead.
 """
@@ -7,6 +7,7 @@ import io
 import math
 import os
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
-from .tiling import MICRONS_PER_INCH, Scan
+from .tiling import MICRONS_PER_INCH, OpenSlideScan, Scan
 
 Tags = dict[int, Any]  # a tag's number -> bytes, one number, or an array of several
 
@@ -41,6 +42,10 @@ INCH = 2  # a ResolutionUnit
 CENTIMETRE = 3
 RESOLUTION_UNITS = {INCH: MICRONS_PER_INCH, CENTIMETRE: 10_000}  # in microns
 JPEG_2000 = (33003, 33004, 33005, 34712)  # the numbers that writers give this compression
+# None, LZW, JPEG, both kinds of deflate, and Aperio's JPEG 2000 in RGB: Pillow gives these in OpenSlide's colours.
+PLAIN_COMPRESSIONS = (1, 5, 7, 8, 32946, 33005)
+NEXT_DIRECTORY = -1  # not a tag: under this key, a directory has the next one's offset, or 0
+MAX_DIRECTORIES = 64  # a damaged chain may go round in a circle
 SEPARATE_PLANES = 2  # a PlanarConfiguration: all red tiles, then all green, then all blue
 GREY = 1  # a PhotometricInterpretation
 CODING_TAGS = (tiff.COMPRESSION, tiff.PREDICTOR, tiff.JPEGTABLES)
@@ -93,20 +98,26 @@ def _directory(file: BinaryIO, offset: int | None = None) -> Tags:
     entries = _read(file, offset, layout.order + layout.entries)
     short = layout.order + "u2"
     entry = np.dtype([("tag", short), ("kind", short), ("count", pointer), ("field", f"V{pointer.itemsize}")])
-    tags = {}
-    for tag, kind, count, field in _read(file, file.tell(), entry, entries.item()).tolist():
+    fields = _read(file, file.tell(), entry, entries.item()).tolist()
+    tags = {NEXT_DIRECTORY: _read(file, file.tell(), pointer).item()}
+    for tag, kind, count, field in fields:
         if tag in READ_TAGS and kind in TYPES:
             tags[tag] = _value(file, layout, kind, count, field)
     return tags
 
 
-def first_directory(path: Path) -> Tags | None:
-    """None if the file is no TIFF, or too damaged to tell. Opening it then says what is wrong."""
-    with open(path, "rb") as file:
-        try:
-            return _directory(file)
-        except (KeyError, ValueError):
-            return None
+def directories(path: Path) -> list[Tags]:
+    """The chain, as far as it is sound. A file that is no TIFF has none, and opening it then says what is wrong."""
+    chain: list[Tags] = []
+    with open(path, "rb") as file, suppress(KeyError, ValueError):
+        chain.append(_directory(file))
+        while chain[-1][NEXT_DIRECTORY] and len(chain) < MAX_DIRECTORIES:
+            chain.append(_directory(file, chain[-1][NEXT_DIRECTORY]))
+    return chain
+
+
+def size_of(tags: Tags) -> tuple[int, int]:
+    return tags.get(tiff.IMAGEWIDTH, 0), tags.get(tiff.IMAGELENGTH, 0)
 
 
 def _is_tiled_rgb(tags: Tags) -> bool:
@@ -123,7 +134,7 @@ def open_sub_pyramid(path: Path, first: Tags) -> Scan | None:
             below = [_directory(file, offset) for offset in np.atleast_1d(first[tiff.SUBIFD]).tolist()]
         smaller = [tags for tags in below if _is_tiled_rgb(tags)]
         smaller.sort(key=lambda tags: tags[tiff.IMAGEWIDTH], reverse=True)
-        return SubIfdPyramid(path, [first, *smaller]) if smaller else None
+        return TiledTiff(path, [first, *smaller]) if smaller else None
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{path}: a damaged TIFF pyramid ({error!r}); copy or export it again") from None
 
@@ -154,7 +165,7 @@ def _decode(data: bytes, level: Tags) -> Image.Image:
     return Image.open(file, formats=["TIFF"])
 
 
-class SubIfdPyramid(Scan):
+class TiledTiff(Scan):
     """Reads tile by tile, so memory does not grow with the slide."""
 
     def __init__(self, path: Path, levels: list[Tags]) -> None:
@@ -199,7 +210,7 @@ class SubIfdPyramid(Scan):
         top = round(y / self.downsamples[level])
         right = min(left + size[0], tags[tiff.IMAGEWIDTH])
         bottom = min(top + size[1], tags[tiff.IMAGELENGTH])
-        inside = Image.new("RGB", (max(0, right - left), max(0, bottom - top)), "white")
+        inside = Image.new("RGBA", (max(0, right - left), max(0, bottom - top)))
 
         for row in range(max(0, top // tile_height), math.ceil(bottom / tile_height)):
             for column in range(max(0, left // tile_width), math.ceil(right / tile_width)):
@@ -207,10 +218,48 @@ class SubIfdPyramid(Scan):
                 if tile is not None:
                     inside.paste(tile, (column * tile_width - left, row * tile_height - top))
 
-        region = Image.new("RGB", size, "white")
+        region = Image.new("RGBA", size)
         region.paste(inside)
         return region
 
     def close(self) -> None:
         self.tile.cache_clear()
         self.file.close()
+
+
+class OwnPixels(Scan):
+    """A TIFF that OpenSlide reads, but for the levels that it would interpolate: `own` has their directories."""
+
+    def __init__(self, scan: OpenSlideScan, own: dict[int, Tags]) -> None:
+        self.scan = scan
+        self.path = scan.path
+        self.dimensions = scan.dimensions
+        self.downsamples = scan.downsamples
+        self.mpp_xy = scan.mpp_xy
+        self.interpolated = [level for level in scan.interpolated if level not in own]
+        self.levels = {level: TiledTiff(scan.path, [tags]) for level, tags in own.items()}
+
+    def region(self, x: int, y: int, level: int, size: tuple[int, int]) -> Image.Image:
+        if level not in self.levels:
+            return self.scan.region(x, y, level, size)
+        downsample = self.downsamples[level]
+        return self.levels[level].region(round(x / downsample), round(y / downsample), 0, size)
+
+    def close(self) -> None:
+        for scan in (self.scan, *self.levels.values()):
+            scan.close()
+
+
+def with_own_pixels(scan: Scan) -> Scan:
+    """The same slide, with no level interpolated that is simply one of a TIFF's directories."""
+    if not isinstance(scan, OpenSlideScan) or not scan.interpolated or scan.vendor not in ("aperio", "generic-tiff"):
+        return scan
+    own: dict[int, Tags] = {}
+    for tags in directories(scan.path):
+        if not _is_tiled_rgb(tags) or tags.get(tiff.COMPRESSION) not in PLAIN_COMPRESSIONS:
+            continue
+        # In Aperio's files an empty tile is an encoder's fault, and does not mean that nothing was scanned there.
+        if scan.vendor == "aperio" and not np.all(tags.get(tiff.TILEBYTECOUNTS)):
+            continue
+        own |= {level: tags for level in scan.interpolated if scan.slide.level_dimensions[level] == size_of(tags)}
+    return OwnPixels(scan, own)

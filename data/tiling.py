@@ -44,7 +44,8 @@ BLOCK = 2048  # the side of one read for it
 MASK_PATCH_SIDE = 16  # pixels for a patch's side at which colours are judged: finer, and nuclei look like ink
 MIN_TISSUE = 0.25  # the least share of tissue in a patch that is kept
 MAX_INK = 0.2  # and the largest share of ink
-MAX_LEFT_OUT = 0.2  # of the stained area; more is worth a warning
+SLIGHT_LOSS = 0.1  # the share of the tissue that may go unread
+SLIGHT_MARGIN = 0.025  # and the share of a picture's side that may lie outside the grid
 
 # Colours. Hue is in degrees (blue is 240, red 360), saturation runs to 1, and the other measures to 255.
 GLASS_MIN_LEVEL = 170  # glass is this bright in every channel
@@ -82,7 +83,8 @@ PEN_HUES = range(240, 360, 20)  # each step is judged as one pen
 PEN_HUE_SLACK = 10  # how far outside its step a pen's edge may lie
 PEN_RIM = 2 * SMOOTH_RADIUS + 2  # pixels inside a stroke's edge that do not count as smooth
 PEN_EDGE_WIDTH = 48  # pixels, at most
-CLOSE_UPS = 8  # places at which an area's texture is checked
+CLOSE_UPS = 8  # places at which a pen's texture is checked
+LOSS_CLOSE_UPS = 32  # and that of the patches that are left out
 CLOSE_UP_SIDES = (24, 64)  # the range of a close-up's side, in a patch's pixels
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -99,15 +101,20 @@ def _between(values: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
     return (values >= low) & (values <= high)
 
 
+def _glass_colour(picture: Image.Image) -> np.ndarray:
+    """Its red, green and blue, or white if there is too little glass to tell. What is transparent has no say."""
+    pixels = np.asarray(picture.convert("RGBA"))[::4, ::4].reshape(-1, 4)  # a sample is enough
+    pixels = pixels[pixels[:, 3] == 255, :3]
+    is_glass = (pixels.min(axis=1) >= GLASS_MIN_LEVEL) & (np.ptp(pixels, axis=1) <= GLASS_MAX_CHROMA)
+    if is_glass.sum() <= GLASS_MIN_SHARE * len(pixels):
+        return np.full(3, 255)
+    return np.median(pixels[is_glass], axis=0)
+
+
 def _white_balanced(picture: Image.Image) -> Image.Image:
     """Take the lamp's tint out, by scaling each channel so that the glass is white."""
-    pixels = np.asarray(picture)[::4, ::4].reshape(-1, 3)  # a sample is enough
-    is_glass = (pixels.min(axis=1) >= GLASS_MIN_LEVEL) & (np.ptp(pixels, axis=1) <= GLASS_MAX_CHROMA)
-    if is_glass.sum() < GLASS_MIN_SHARE * len(pixels):
-        return picture
-
     lookup = []  # 256 entries for red, then for green, then for blue
-    for gain in 255 / np.median(pixels[is_glass], axis=0):
+    for gain in 255 / _glass_colour(picture):
         lookup += [min(255, round(value * gain)) for value in range(256)]
     return picture.point(lookup)
 
@@ -177,9 +184,9 @@ def _roughness(picture: Image.Image) -> np.ndarray:
     return np.maximum.reduce([np.asarray(red), np.asarray(green), np.asarray(blue)])
 
 
-def _spread(items: np.ndarray) -> np.ndarray:
-    """Up to CLOSE_UPS of the items, evenly spaced."""
-    count = min(len(items), CLOSE_UPS)
+def _spread(items: np.ndarray, count: int = CLOSE_UPS) -> np.ndarray:
+    """Up to `count` of the items, evenly spaced."""
+    count = min(len(items), count)
     return items[(2 * np.arange(count) + 1) * len(items) // (2 * count)]
 
 
@@ -251,12 +258,12 @@ def _grey_to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
 
 
-def _on_white(region: Image.Image) -> Image.Image:
-    """In RGB, with white for what is transparent."""
+def _opaque(region: Image.Image, colour: tuple[int, ...] = (255, 255, 255)) -> Image.Image:
+    """In RGB, with this colour for what is transparent."""
     region = region.convert("RGBA")
-    white = Image.new("RGB", region.size, "white")
-    white.paste(region, mask=region)
-    return white
+    ground = Image.new("RGB", region.size, colour)
+    ground.paste(region, mask=region)
+    return ground
 
 
 class Scan:
@@ -267,17 +274,18 @@ class Scan:
     downsamples: Sequence[float] = (1.0,)  # of each level
     mpp_xy: Sequence[float] = (0, 0)  # a pixel's width and height in microns, plausible or not; 0 if unknown
     origin = (0, 0)  # the level-0 corner of the area that was scanned
-    warnings: Sequence[str] = ()  # about how it is read
+    warnings: Sequence[str] = ()  # why the patches may not show the slide as it is
+    interpolated: Sequence[int] = ()  # the levels that `region` blurs, which serve for the overview alone
 
     def region(self, x: int, y: int, level: int, size: tuple[int, int]) -> Image.Image:
-        """`size` pixels of a level in RGB, from the level-0 corner x, y."""
+        """`size` pixels of a level, from the level-0 corner x, y. What was not scanned is transparent."""
         raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
 
 
-class _OpenSlideScan(Scan):
+class OpenSlideScan(Scan):
     """A file that OpenSlide reads."""
 
     path: Path
@@ -285,22 +293,26 @@ class _OpenSlideScan(Scan):
     def __init__(self, path: Path, slide: Any) -> None:
         self.path = path
         self.slide = slide
+        self.vendor = slide.properties.get("openslide.vendor")
         self.dimensions = slide.dimensions
         self.downsamples = slide.level_downsamples
         self.mpp_xy = [float(slide.properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy"]
         left, top = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
         self.origin = (left, top)
 
+        # OpenSlide takes a corner in level-0 pixels, and interpolates where that falls between the level's own.
+        self.interpolated = [level for level, downsample in enumerate(self.downsamples) if downsample % 1]
+
     def region(self, x: int, y: int, level: int, size: tuple[int, int]) -> Image.Image:
         import openslide
 
         try:
-            return _on_white(self.slide.read_region((x, y), level, size))
+            return self.slide.read_region((x, y), level, size)
         except openslide.OpenSlideError:  # one bad tile, here or in another thread, spoils a handle for good
             fresh = openslide.OpenSlide(self.path)
             region = fresh.read_region((x, y), level, size)
             self.slide = fresh
-            return _on_white(region)
+            return region
 
     def close(self) -> None:
         self.slide.close()
@@ -328,8 +340,8 @@ class _Picture(Scan):
                         self.image = _grey_to_8_bits(deep)
                 self.loaded = True
             inside = self.image.crop((x, y, min(x + width, self.image.width), min(y + height, self.image.height)))
-        region = Image.new("RGB", size, "white")
-        region.paste(_on_white(inside))
+        region = Image.new("RGBA", size)
+        region.paste(inside.convert("RGBA"))
         return region
 
     def close(self) -> None:
@@ -358,7 +370,7 @@ def open_file(path: Path) -> Scan:
 
     try:
         if openslide is not None and (scanner_only or openslide.OpenSlide.detect_format(path)):
-            return _OpenSlideScan(path, openslide.OpenSlide(path))
+            return OpenSlideScan(path, openslide.OpenSlide(path))
         return _Picture(Image.open(path), path)
     except Image.DecompressionBombError:
         limit = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
@@ -400,8 +412,30 @@ def is_plausible(mpp_xy: Sequence[float]) -> bool:
 class _Survey(NamedTuple):
     """What the overview shows in each patch of the grid, as [rows, columns]."""
 
+    corners: np.ndarray  # its level-0 x and y, in a last axis
     kept: np.ndarray  # bool: it holds H&E tissue
-    coloured: np.ndarray  # its share of any stain or coloured ink
+    tissue: np.ndarray  # its share of that
+    covered: np.ndarray  # its share of any stain or ink
+    joined: np.ndarray  # its share of such as runs on from the tissue, with no glass between
+
+
+def _averaging(starts: np.ndarray, span: float, pixels: int) -> np.ndarray:
+    """[patches, pixels]: weights that average a row of pixels over each patch, by how much of a pixel it covers."""
+    edges = np.arange(pixels + 1).clip(starts[:, None], starts[:, None] + span)
+    overlaps = np.diff(edges).astype(np.float32)
+    return overlaps / overlaps.sum(axis=1, keepdims=True)
+
+
+def _reached_from(starts: np.ndarray, through: np.ndarray) -> np.ndarray:
+    """The pixels of the mask `through` that an unbroken run of them joins to one of `starts`, along a row or column."""
+    reached = np.zeros_like(through)
+    for turns in range(4):
+        start, passable, found = (np.rot90(mask, turns) for mask in (starts, through, reached))  # these are views
+        running = np.zeros(start.shape[1], bool)
+        for row in range(1, len(start)):
+            running = (running | start[row - 1]) & passable[row]
+            found[row] |= running
+    return reached
 
 
 class Slide:
@@ -461,7 +495,7 @@ class Slide:
 
         # Patches come from the coarsest level that is fine enough, resampled unless it nearly has the model's scale.
         wanted_downsample = mpp / self.mpp
-        self._level = self._coarsest_level(wanted_downsample * (1 + SAME_SCALE))
+        self._level = self._coarsest_level(wanted_downsample * (1 + SAME_SCALE), but=self._source.interpolated)
         downsample = self._source.downsamples[self._level]
         if abs(wanted_downsample / downsample - 1) <= SAME_SCALE:
             self._side_at_level = size
@@ -474,9 +508,9 @@ class Slide:
                 f"{self.name}: at {self.mpp:g} microns per pixel, a patch is {self.span:,} wide; check --mpp"
             )
 
-    def _coarsest_level(self, max_downsample: float) -> int:
-        levels = [level for level, downsample in enumerate(self._source.downsamples) if downsample <= max_downsample]
-        return max(levels, default=0)
+    def _coarsest_level(self, max_downsample: float, but: Sequence[int] = ()) -> int:
+        levels = {level for level, downsample in enumerate(self._source.downsamples) if downsample <= max_downsample}
+        return max(levels.difference(but), default=0)
 
     def _region(self, x: int, y: int, level: int, size: tuple[int, int]) -> Image.Image:
         """`size` pixels of a level, from the level-0 corner x, y."""
@@ -488,7 +522,7 @@ class Slide:
             raise ValueError(f"{self.name}: damaged near x={x}, y={y} ({error}); copy or scan it again") from None
 
     def _read_overview(self) -> Image.Image:
-        """The whole slide at 1,000 to 2,000 pixels. It is read once."""
+        """The whole slide at 1,000 to 2,000 pixels, where what was not scanned looks like glass. It is read once."""
         if self._overview is not None:
             return self._overview
 
@@ -503,7 +537,7 @@ class Slide:
         # Read it block by block, so that a slide with no pyramid costs time but no memory.
         step = max(1, BLOCK // factor) * factor
         width, height = (max(1, round(side / downsample)) for side in self.dimensions)
-        overview = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
+        overview = Image.new("RGBA", (math.ceil(width / factor), math.ceil(height / factor)))
         for y in range(0, height, step):
             for x in range(0, width, step):
                 block_size = (min(step, width - x), min(step, height - y))
@@ -511,8 +545,8 @@ class Slide:
                 overview.paste(block.reduce(factor), (x // factor, y // factor))
 
         self._overview_downsample = downsample * factor
-        self._overview = overview
-        return overview
+        self._overview = _opaque(overview, tuple(_glass_colour(overview).round().astype(int).tolist()))
+        return self._overview
 
     def thumbnail(self, side: int = 1024) -> Image.Image:
         """The whole slide in RGB, `side` pixels on its longer side unless it is smaller than that."""
@@ -529,7 +563,7 @@ class Slide:
         top = max(0, min(y - extent / 2, height - extent))
         side = math.ceil(extent / self._source.downsamples[self._level])
         try:
-            close_up = self._region(int(left), int(top), self._level, (side, side))
+            close_up = _opaque(self._region(int(left), int(top), self._level, (side, side)))
         except ValueError:  # a damaged tile is named when its patch is read
             return True
         cells = round(extent / pixel / TEXTURE_CELL)
@@ -560,10 +594,9 @@ class Slide:
     def _make_survey(self) -> _Survey:
         # Shrink the overview to about MASK_PATCH_SIDE pixels a patch.
         overview = self._read_overview()
-        patch_side = self.span / self._overview_downsample
-        factor = max(1, int(patch_side / MASK_PATCH_SIDE))
+        factor = max(1, int(self.span / self._overview_downsample / MASK_PATCH_SIDE))
         overview = overview.reduce(factor)
-        patch_side /= factor
+        downsample = self._overview_downsample * factor
 
         # Mark tissue and ink, first by colour and then by texture.
         colours = _colours(overview)
@@ -572,44 +605,58 @@ class Slide:
         tissue_mask &= ~smooth_ink
         ink_mask |= smooth_ink & (colours.darkness > INK_MIN_DARKNESS)
 
-        # Average each mask over each patch of the grid. Part patches at the right and bottom edges are left out.
-        columns, rows = (max(1, side // self.span) for side in self.dimensions)
-        grid_box = (0, 0, min(columns * patch_side, overview.width), min(rows * patch_side, overview.height))
+        # Mark all that is not glass, and the part of it that hangs together with solid tissue.
+        covered_mask = tissue_mask | ink_mask | (colours.coloured & (colours.darkness >= OTHER_STAIN_MIN_DARKNESS))
+        solid_tissue = tissue_mask & (_local_mean(255 * tissue_mask, SMEAR_RADIUS) > 255 / 2)
+        joined_mask = _reached_from(solid_tissue, through=covered_mask)
 
-        def share_per_patch(mask: np.ndarray) -> np.ndarray:
-            image = Image.fromarray(mask * np.uint8(255))
-            return np.asarray(image.resize((columns, rows), Image.Resampling.BOX, grid_box)) / 255
+        # Average each mask over each patch of the grid.
+        across, down = (self._grid_lines(side) for side in self.dimensions)
+        columns = _averaging(across / downsample, self.span / downsample, overview.width)
+        rows = _averaging(down / downsample, self.span / downsample, overview.height)
+        masks = (tissue_mask, ink_mask, covered_mask, joined_mask)
+        tissue, ink, covered, joined = (rows @ mask @ columns.T for mask in masks)
 
-        kept = (share_per_patch(tissue_mask) >= MIN_TISSUE) & (share_per_patch(ink_mask) <= MAX_INK)
-        any_stain = tissue_mask | (colours.coloured & (colours.darkness >= OTHER_STAIN_MIN_DARKNESS))
-        return _Survey(kept, share_per_patch(any_stain))
+        kept = (tissue >= MIN_TISSUE) & (ink <= MAX_INK)
+        return _Survey(np.stack(np.meshgrid(across, down), axis=-1), kept, tissue, covered, joined)
+
+    def _grid_lines(self, side: int) -> np.ndarray:
+        """Where the patches start along one side. In a small picture the last overlaps, so as to reach the edge."""
+        starts = np.arange(max(1, side // self.span)) * self.span
+        if side - starts[-1] - self.span > SLIGHT_MARGIN * side:
+            pixel = round(self._source.downsamples[self._level])
+            starts = np.append(starts, (side - self.span) // pixel * pixel)
+        return starts
 
     def tissue(self) -> np.ndarray:
         """int64 [n, 2]: x and y of the grid's patches that hold tissue, row by row."""
-        rows, columns = np.nonzero(self._survey.kept)
-        if not len(rows):
+        places = self._survey.corners[self._survey.kept]
+        if not len(places):
             raise ValueError(
                 f"{self.name}: no H&E-stained tissue found, only glass, ink or another stain; "
                 "check the scan and its scale"
             )
-        return np.stack([columns, rows], axis=1) * self.span
+        return places
 
     def left_out(self) -> float:
-        """An estimate of the share of the stained area that `tissue` leaves out, as another stain or under ink."""
-        kept, coloured = self._survey
-        dropped = ~kept & (coloured >= MIN_TISSUE)
-        if not dropped.any():
-            return 0.0
+        """An estimate of the share of the tissue that is not kept: under ink, in another stain, or in specks."""
+        corners, kept, tissue, covered, joined = self._survey
+        dropped = ~kept & (covered >= MIN_TISSUE)
+
+        # Ink that reaches into the tissue may hide more of it, however opaque it is.
+        on_tissue = dropped & (joined > covered / 2)
+        lost = covered[on_tissue].sum() + tissue[~kept & ~dropped].sum()
 
         # Ink on bare glass is no loss. Look for cells in the fuller patches, since a stroke's edge looks rough too.
-        fuller = dropped & (coloured >= np.median(coloured[dropped]))
-        centres = (_spread(np.argwhere(fuller)) + 0.5) * self.span
-        with_cells = np.mean([self._has_texture(x, y, self.span / 2) for y, x in centres])
-        lost = with_cells * coloured[dropped].sum()
-        return float(lost / (lost + coloured[kept].sum())) if lost else 0.0
+        apart = dropped & ~on_tissue
+        if apart.any():
+            fuller = apart & (covered >= np.median(covered[apart]))
+            centres = _spread(corners[fuller], LOSS_CLOSE_UPS) + self.span / 2
+            lost += np.mean([self._has_texture(x, y, self.span / 2) for x, y in centres]) * covered[apart].sum()
+        return float(lost / (lost + covered[kept].sum())) if lost else 0.0
 
     def warnings(self) -> list[str]:
-        """What to know about the patches. It reads the overview, unless `tissue` has."""
+        """Why the patches may not show the slide as it is. It reads the overview, unless `tissue` has."""
         found = list(self._source.warnings)
         if _squashed(self._source.mpp_xy):
             x, y = self._source.mpp_xy
@@ -618,13 +665,14 @@ class Slide:
                 "resize it to square pixels"
             )
         left_out = self.left_out()
-        if left_out > MAX_LEFT_OUT:
-            found.append(f"about {left_out:.0%} of the stained area was left out: it is not H&E, or lies under ink")
+        if left_out > SLIGHT_LOSS:
+            cause = "it is not H&E, lies under ink, or is too sparse to fill a patch"
+            found.append(f"about {left_out:.0%} of the stained area was left out: {cause}")
         return found
 
     def read(self, x: int, y: int) -> np.ndarray:
         """uint8 [size, size, 3], from the top left corner x, y. What was not scanned is white."""
-        region = self._region(int(x), int(y), self._level, (self._side_at_level, self._side_at_level))
+        region = _opaque(self._region(int(x), int(y), self._level, (self._side_at_level, self._side_at_level)))
         return np.array(region.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
     def close(self) -> None:

@@ -13,7 +13,8 @@ from plaincap.nets.convnet import fold_batch_norm
 from plaincap.nets.packed import pack_linears
 
 from .captioner import Captioner
-from .devices import World, pick_device, pick_dtype, pick_encoder_dtype
+from .devices import World, pick_dtype, pick_encoder_dtype
+from .gpus import pick_device
 from .photos import PhotoCaptioner
 from .records import Result
 from .slides import SlideCaptioner

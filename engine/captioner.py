@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from plaincap.data.holdings import Holding
+from plaincap.data.memory import snapshot
 from plaincap.data.sources import Source, renamed
 from plaincap.nets.checkpoint import Checkpoint
 
@@ -18,6 +20,7 @@ from .devices import World
 from .records import InMemory, Input, Options, Outcome, Result, Unfound
 
 EMPTY_PATH = "the path is empty; name a file or a folder"  # which Path would take for the working folder
+Finder = Callable[[Sequence[Path]], list[Holding]]  # what each of some paths holds
 
 
 class Captioner(ABC):
@@ -61,16 +64,18 @@ class Captioner(ABC):
         chosen = self._checked(options)
         if isinstance(items, str | os.PathLike | Image.Image):
             items = [items]
-        return self._results(self.gather(items, chosen), chosen)
+        find = self.finder(chosen, lambda _: None)
+        if isinstance(items, list | tuple):
+            return self._results(self._gather(list(enumerate(items)), find), chosen)
+        return self._results(self._stream(enumerate(items), find), chosen)
 
-    def gather(self, items: Iterable[Any], options: Options) -> list[Input]:
-        """The slides, cases or photos that these paths and arrays stand for."""
-        items = list(items)
-        paths = {place: Path(item).expanduser() for place, item in enumerate(items) if _is_path(item) and item}
-        holdings = dict(zip(paths, self.find(list(paths.values()), options, lambda _: None), strict=True))
+    def _gather(self, items: Sequence[tuple[int, Any]], find: Finder) -> list[Input]:
+        """The slides, cases or photos that these paths and arrays stand for. Each comes with its place."""
+        paths = {place: Path(item).expanduser() for place, item in items if _is_path(item) and item}
+        holdings = dict(zip(paths, find(list(paths.values())), strict=True))
 
         inputs: list[Input] = []
-        for place, item in enumerate(items):
+        for place, item in items:
             if place in paths:
                 inputs += inputs_in(holdings[place], paths[place])
             elif _is_path(item):
@@ -79,13 +84,27 @@ class Captioner(ABC):
                 inputs.append(self._in_memory(item, place))
         return inputs
 
+    def _stream(self, items: Iterator[tuple[int, Any]], find: Finder) -> Iterator[Input]:
+        """The same, taking an item only when it is needed. Each is copied at once, as a generator may reuse it."""
+        copies = ((place, snapshot(item)) for place, item in items)
+        for place, item in copies:
+            if not (_is_path(item) and item):
+                yield from self._gather([(place, item)], find)
+                continue
+            path = Path(item).expanduser()
+            (holding,) = find([path])
+            if holding.may_join_others:  # only the end shows that a case is whole
+                yield from self._gather([(place, item), *copies], find)
+            else:
+                yield from inputs_in(holding, path)
+
     def unused(self, options: Options) -> list[str]:
         """The options that were given, and that this model has no use for."""
         return [name for name in options.given() if name not in self.OPTIONS]
 
     @abstractmethod
-    def find(self, paths: Sequence[Path], options: Options, notice: Callable[[str], None]) -> list[Holding]:
-        """What each path holds. `notice` hears what is left out."""
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
+        """`notice` hears what it leaves out."""
 
     @abstractmethod
     def name_of(self, file: str) -> str:
@@ -97,7 +116,7 @@ class Captioner(ABC):
 
     @abstractmethod
     def outcomes(
-        self, inputs: Sequence[Input], options: Options, evidence: bool = False, geojson: bool = False
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
     ) -> Iterator[Outcome]:
         """One for each input, in order, with its part of the report and its regions if those are asked for."""
 
@@ -116,7 +135,7 @@ class Captioner(ABC):
     def _only_source(self, path: str | os.PathLike, options: Options) -> Source:
         if not path:
             raise ValueError(EMPTY_PATH)
-        (holding,) = self.find([Path(path).expanduser()], options, lambda _: None)
+        (holding,) = self.finder(options, lambda _: None)([Path(path).expanduser()])
         sources = holding.or_raise()
         if len(sources) > 1:
             raise ValueError(f"{path} holds {len(sources)} {self.SUBJECT}; use caption_all")
@@ -128,17 +147,19 @@ class Captioner(ABC):
         name = self.name_of(os.path.basename(os.fsdecode(file))) if file else str(place)
         return InMemory(name, item)
 
-    def _results(self, inputs: Sequence[Input], options: Options) -> Iterator[Result]:
+    def _results(self, inputs: Iterable[Input], options: Options) -> Iterator[Result]:
         outcomes = self.outcomes(inputs, options)
-        meter = Progress(self.SUBJECT, len(inputs))
+        meter = Progress(self.SUBJECT, len(inputs) if isinstance(inputs, Sized) else 0)
         gpu = self.world.device if self.world.device.type == "cuda" else -1  # torch takes -1 for none
-        for done in range(1, len(inputs) + 1):
+        for done in count(1):
             # The caller's code runs between results, so our GPU is the current one only while we work.
             with torch.cuda.device(gpu):
-                result = next(outcomes).result
+                outcome = next(outcomes, None)
+            if outcome is None:
+                return
             if options.progress:
                 meter.update(done, "captioning")
-            yield result
+            yield outcome.result
 
 
 def _is_path(item: Any) -> bool:

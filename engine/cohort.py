@@ -1,7 +1,7 @@
 """The slides that SGMT trains on: from a table and its files to bags, cached features and batches."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.bags import Bag, Cached, SlideFile, read_rows
+from plaincap.data.bags import Bag, Cached, Refused, SlideFile, read_rows
 from plaincap.data.cases import CaseBag, bags_in
+from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.slides import LARGEST_PATCH, Source, find_table, open_bag, usual_size
 from plaincap.data.sources import slides_of
-from plaincap.data.tables import SlideRow, read_slide_table
+from plaincap.data.tables import SlideRow, in_nfc, read_slide_table
 from plaincap.data.vocab import Vocab
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.convnet import fold_batch_norm
@@ -69,12 +70,19 @@ class Cohort:
         patch_size: int | None = None,
         run: Path | None = None,
         group: str | None = None,
+        older_run: bool = False,
     ) -> "Cohort":
-        """`files` is the slides' folder, if not the table's. `run` is the folder of the run, which may be resuming."""
+        """`files` is the slides' folder, if not the table's. `run` is the folder of the run, which may be resuming.
+
+        An `older_run`, of format 1 or 2, knows its data by a digest of the texts as they are spelled.
+        """
         table = find_table(data)
         rows = sorted(read_slide_table(table, notice, group), key=lambda row: row.id)
-        matched = match_rows(table, rows, files, max(LARGEST_PATCH, patch_size or 0), run)
-        return cls(table, matched.rows, matched.sources, slide_mpp)
+        if not older_run:
+            rows = [in_nfc(row) for row in rows]
+        rows, sources = match_rows(table, rows, files, max(LARGEST_PATCH, patch_size or 0), run)
+        slide_files = {name: [slide.files for slide in slides_of(source)] for name, source in sources.items()}
+        return cls(table, link_patients(rows, slide_files), sources, slide_mpp)
 
     def introduce(self, mpp: float) -> None:
         for line in understood(self.table, self.sources, mpp, self.slide_mpp):
@@ -105,8 +113,8 @@ class Cohort:
         input_mpp = self.slide_mpp if self.kind == "slide" else None
         return [open_bag(self.sources[row.id], size, mpp, input_mpp, features) for row in self.rows]
 
-    def slides(self, setup: Setup) -> list[Slide]:
-        """Those that a run has in its split, with the tissue that it found in them."""
+    def slides(self, setup: Setup, faults: Container[str] = ()) -> list[Slide]:
+        """Those in a run's split, with the tissue that it found in them. `faults` are the ids that have failed."""
         model = setup.checkpoint.model
         assert isinstance(model, SGMT)
         preprocessing = setup.checkpoint.preprocessing
@@ -116,26 +124,34 @@ class Cohort:
                 restore_tissue(bag, setup.tissue[bag.id].long().numpy())
         slides = []
         for given, row, bag in zip(self.rows, setup.texts.applied(self.rows), bags, strict=True):
-            if row.id in setup.split:
-                slides.append(Slide(row, bag, setup.labels.get(row.id), given.text))
+            if row.id not in setup.split:
+                continue
+            # A test slide that still cannot be read stays, as a failure.
+            if setup.split[row.id] == "test" and row.id in faults and (why := why_unreadable(bag)):
+                bag = Refused(row.id, why)
+            slides.append(Slide(row, bag, setup.labels.get(row.id), given.text))
         return slides
+
+
+def why_unreadable(bag: Bag) -> str | None:
+    """None if a patch of it can be read."""
+    try:
+        sample(bag, Plan(patches=1), 0)
+    except (ValueError, OSError) as error:
+        return f"{bag.id}: {error}".replace("--mpp", "--slide-mpp")  # the flag's name in training
+    return None
 
 
 def open_slides(rows: Sequence[SlideRow], bags: Sequence[Bag], world: World, note: Note = name_fault) -> list[Slide]:
     """The slides that can be read. Ranks share the search for tissue, whose result stays with the bag."""
 
-    def leave_out(bag: Bag, why: str) -> None:
-        note(bag.id, f"{bag.id}: {why.replace('--mpp', '--slide-mpp')}")  # the flag's name in training
-
     def check(bag: Bag) -> Bag | None:
-        try:
-            sample(bag, Plan(patches=1), 0)
-        except (ValueError, OSError) as error:
-            leave_out(bag, str(error))
+        why = why_unreadable(bag)
+        if why:
+            note(bag.id, why)
             return None
-        if isinstance(bag, CaseBag):
-            for why in bag.left_out:
-                leave_out(bag, why)
+        for why in bag.left_out if isinstance(bag, CaseBag) else ():
+            note(bag.id, f"{bag.id}: {why}".replace("--mpp", "--slide-mpp"))
         return bag
 
     checked = world.share(lambda mine: world.ahead(check, mine), bags)
@@ -168,11 +184,13 @@ def cached(
 ) -> list[Slide]:
     """The slides with a frozen backbone's features, in every orientation, in place of their pixels."""
     # The cache has one row a patch, with the bags laid end to end.
-    bags = [slide.bag for slide in slides]
+    bags = [slide.bag for slide in slides if not isinstance(slide.bag, Refused)]
     first_rows = list(accumulate((len(bag) for bag in bags), initial=0))
     files = [file for bag in bags for file in sources[bag.id].files]
     framing = {"size": pre["size"], "mpp": pre["mpp"], "views": pre["views"]}  # hashed, so in a fixed order
     settings: tuple[object, ...] = (framing, model.config.stages, first_rows)
+    if any(sources[bag.id].kind == "slide" for bag in bags):
+        settings += ("own pixels",)  # version 0.2 cached the features of interpolated ones
 
     # The backbone runs as it does in caption.py. That changes a network, so it is done to a copy.
     quick: SGMT
@@ -204,10 +222,8 @@ def cached(
         return features.masked_fill(unreadable[:, None, None], torch.nan)
 
     cache.build(first_rows[-1], read, compute, world, readable)
-    return [
-        replace(slide, bag=Cached(slide.bag.id, slide.bag, first_row, cache.read))
-        for slide, first_row in zip(slides, first_rows, strict=False)
-    ]
+    by_id = {bag.id: Cached(bag.id, bag, first, cache.read) for bag, first in zip(bags, first_rows, strict=False)}
+    return [replace(slide, bag=by_id.get(slide.bag.id, slide.bag)) for slide in slides]
 
 
 class Batch(NamedTuple):

@@ -47,9 +47,12 @@ def _by_case(
     sources = match_table(table, [row.id for row in rows], notice, files, largest_patch)
     bag_of = cases_of(rows, notice)
     members = defaultdict(list)
+    missing = defaultdict(list)
     for row in rows:
         if row.id in sources:
             members[bag_of.get(row.id, row.id)].append(row)
+        else:
+            missing[bag_of.get(row.id, row.id)].append(row.id)
 
     matched = Matched([], {})
     for name in sorted(members):
@@ -57,7 +60,7 @@ def _by_case(
         matched.rows.append(case_row(name, own))
         if own[0].id in bag_of:
             slides = [slide for row in own for slide in slides_of(sources[row.id])]
-            matched.sources[name] = Case.of(name, sorted(slides, key=lambda slide: slide.id))
+            matched.sources[name] = Case.of(name, sorted(slides, key=lambda slide: slide.id), missing[name])
         else:
             matched.sources[name] = sources[name]
     return matched

@@ -55,7 +55,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """One line with rate and time left, redrawn on a terminal and printed every 30 s into a log."""
+    """A line with rate and time left, redrawn on a terminal and logged every 30 s. A `total` of 0 is unknown."""
 
     def __init__(self, unit: str, total: int, done: int = 0) -> None:
         self.unit = unit
@@ -73,8 +73,10 @@ class Progress:
         self.shown = now
 
         rate = (done - self.first) / (now - self.start)
-        left = duration((self.total - done) / rate)
-        line = f"{printable(text)} | {done / self.total:.0%} | {rate:.1f} {self.unit}/s | {left} left"
+        line = f"{printable(text)} | {done:,} | {rate:.1f} {self.unit}/s"
+        if self.total:
+            left = duration((self.total - done) / rate)
+            line = f"{printable(text)} | {done / self.total:.0%} | {rate:.1f} {self.unit}/s | {left} left"
         if on_terminal:
             print(CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
         else:

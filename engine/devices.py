@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .console import guarded
+from .gpus import pick_device
 from .lifeline import Lifeline
 
 T = TypeVar("T")
@@ -180,31 +181,6 @@ class World:
         futures = [_shared_pool(threads).submit(read, part) for part in parts]
         wait(futures)  # even if one fails, since the caller may then close the file that the others are reading
         return [future.result() for future in futures]
-
-
-def _best_device() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # ranks cannot share Apple's GPU
-    if torch.mps.is_available() and alone:
-        return "mps"
-    return "cpu"
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = _best_device()
-    kind, _, number = name.partition(":")
-    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available())}
-    if kind not in found or (number and not number.isdecimal()):
-        raise ValueError(f"--device {name}: choose auto, cpu, cuda, cuda:N or mps")
-
-    # Unless a GPU is named, each of a machine's ranks takes its own.
-    default_index = int(os.environ.get("LOCAL_RANK", 0)) if kind == "cuda" else 0
-    index = int(number or default_index)
-    if index >= found[kind]:
-        raise ValueError(f"--device {name}: torch finds {found[kind]} such devices; use --device cpu or fewer ranks")
-    return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:

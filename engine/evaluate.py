@@ -11,21 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plaincap.data.bags import Bag
+from plaincap.data.patients import patient_of
 from plaincap.data.sampling import Plan
 from plaincap.metrics.summary import is_right, quick_scores
+from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.doubt import Doubt
+from plaincap.nets.doubt import Doubt, patient_shares
 from plaincap.nets.sgmt import SGMT
 from plaincap.nets.voting import Ballot
 from plaincap.nets.whole import SMALL_BAG, WholeSGMT, region_odds, rival_odds
 
 from .cohort import EMPTY_BATCH, Note, Slide, UnreadableBatch
-from .console import Progress, notice
+from .console import Progress
 from .devices import World
 from .fingerprint import name_fault
 from .labels import subtype_id
 from .photo_evaluate import describe as describe
 from .readings import Reading, encode_slides, read_slides
+from .status import require_proof
 from .texts import CAPTIONS, FINDINGS, REPORTS
 from .wording import confirmed_details, follows_its_head, head_subtype, slide_caption, trusted_rule
 
@@ -180,8 +183,6 @@ class Examiner:
 
         If the training slides are `unseen` by the model too, their captions count as well.
         """
-        if not val and not unseen:
-            notice("there are no validation slides, so doubt is calibrated on training slides and means little")
         if isinstance(self.model, WholeSGMT):
             self._finish_scorer(self.model, train, val, fit_probe=not unseen)
         doubt = Doubt.of_features(self.features(train))
@@ -205,8 +206,12 @@ class Examiner:
             right=right,
             caution=caution,
         )
-        if doubt.threshold > 1:
-            notice(f"only {fmean(right):.0%} of validation slides are right, so every caption will be uncertain")
+
+        # Nothing is ok unless slides that the model has not trained on show that it beats the commonest answer.
+        patients = [patient_of(slide.row) for slide, _ in measured]
+        answers = [self._answer(slide) for slide, _ in measured]
+        commonest = max(fmean(patient_shares([one == answer for one in answers], patients)) for answer in set(answers))
+        require_proof(doubt, patient_shares(right, patients) if val or unseen else [], commonest)
         self.checkpoint.doubt = vars(doubt)
 
     def _finish_scorer(self, model: WholeSGMT, train: Sequence[Slide], val: Sequence[Slide], fit_probe: bool) -> None:
@@ -250,15 +255,22 @@ class Examiner:
         return checkpoint.about.get("text") == REPORTS and follows_its_head(checkpoint) and bool(checkpoint.subtypes)
 
     def _is_right(self, slide: Slide, ballot: Ballot) -> bool:
-        """By the caption where that can be judged: by its diagnosis, or word for word. Otherwise by the head."""
+        if ballot.logits is not None and self._judges_the_head(slide):
+            return int(ballot.logits.argmax()) == self._truth(slide)
+        return is_right(self.checkpoint.rule, slide_caption(self.checkpoint, ballot), slide.row)
+
+    def _answer(self, slide: Slide) -> str | int:
+        """What `_is_right` asks of the model. Slides that have the same answer are all got right by one guess."""
+        if self.checkpoint.rule and slide.row.subtype:
+            return slide.row.subtype
+        return self._truth(slide) if self._judges_the_head(slide) else tokenize(slide.row.text)
+
+    def _judges_the_head(self, slide: Slide) -> bool:
+        """A caption is judged by its diagnosis, or word for word. Where neither is possible, the head stands in."""
         checkpoint = self.checkpoint
         is_free_text = checkpoint.about.get("text", CAPTIONS) != CAPTIONS
         can_judge = trusted_rule(checkpoint) is not None if checkpoint.rule else not is_free_text
-        if self._head_speaks_for_reports:
-            can_judge = False
-        if can_judge or ballot.logits is None or self._truth(slide) < 0:
-            return is_right(checkpoint.rule, slide_caption(checkpoint, ballot), slide.row)
-        return int(ballot.logits.argmax()) == self._truth(slide)
+        return self._truth(slide) >= 0 and (self._head_speaks_for_reports or not can_judge)
 
     def _truth(self, slide: Slide) -> int:
         """The class that the head should give."""

@@ -13,7 +13,7 @@ from plaincap.nets.checkpoint import read_checkpoint
 from .console import notice
 from .devices import World
 from .report import Scores, training_report
-from .run import Run, earlier_record
+from .run import Run, earlier_record, is_run_folder, refuse_users_files
 from .summaries import TESTED_FILE, print_scores, slide_cases, slide_scores
 
 SPREAD = {  # the figures whose spread over the folds is given, under their entry in scores.json
@@ -29,10 +29,17 @@ def fold_folders(out: Path, folds: int | None) -> list[Path]:
     if not folds and earlier_record(out / "fold-1"):
         raise ValueError(f"{out} holds a cross-validation; give its --folds, or use another --out")
     if not folds:
+        refuse_users_files(out)
         return [out]
     if earlier_record(out):
         raise ValueError(f"{out} holds a run without --folds; use another --out")
-    return [out / f"fold-{number}" for number in range(1, folds + 1)]
+
+    folders = [out / f"fold-{number}" for number in range(1, folds + 1)]
+    for folder in folders:
+        refuse_users_files(folder)
+    if not any(is_run_folder(folder) for folder in folders):  # the pooled files have no run.json beside them
+        refuse_users_files(out)
+    return folders
 
 
 def pool(out: Path, folders: Sequence[Path], world: World) -> None:
@@ -54,6 +61,9 @@ def pool(out: Path, folders: Sequence[Path], world: World) -> None:
     unscored = sorted(name for fold in by_fold for name in fold.get("unscored", []))
     if unscored:
         scores["unscored"] = unscored
+    copies = {name: other for fold in by_fold for name, other in fold.get("copies", {}).items()}
+    if copies:
+        scores["copies"] = copies
 
     about = read_checkpoint(folders[0] / "model.pt")["about"]
     about["items"] += f" in the first of {len(folders)} folds"

@@ -7,6 +7,7 @@ import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from PIL import Image
 
@@ -29,6 +30,8 @@ summary { cursor: pointer } details[open] .opening { display: none } .cases td {
 .ok, .uncertain, .error { color: white; border-radius: 1em; padding: .1em .7em; font-size: .75em; margin-left: .6em }
 .ok { background: #2e7d4f } .uncertain { background: #a85f00 } .error { background: #b3261e }
 """
+
+OUR_MARK = "color: #1d2530; max-width: 1040px"  # is in the STYLE of every release
 
 # A page fetches nothing and runs no script, whatever text gets into it.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
@@ -161,6 +164,16 @@ def _policy(handler: str) -> Html:
         checksum = base64.b64encode(hashlib.sha256(handler.encode()).digest()).decode()
         policy += f"; script-src 'unsafe-hashes' 'sha256-{checksum}'"
     return Html(f'<meta http-equiv="Content-Security-Policy" content="{policy}">')
+
+
+def refuse_users_page(path: Path) -> None:
+    """--report replaces a page that any release of ours wrote, and no other file."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        start = file.read(4096).decode(errors="replace")
+    if start and not (start.startswith("<!doctype html>\n<html lang=") and OUR_MARK in start):
+        raise ValueError(f"{path} exists and is not a page of ours; delete it, or give --report another name")
 
 
 def page(title: str, about: Mapping[str, object] | None, parts: Iterable[Html], handler: str = "") -> str:

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from plaincap.data.sources import Case, Source, slides_of
 
 from .files import content_digest, digest, file_digest, size_of
 
@@ -17,34 +19,55 @@ class Origin:
     content: str  # a digest of its files' names, sizes and bytes
     changed: str  # a digest of their times, where `content` covers only a sample
     mpp: float | None  # the scale that it was taken to have, where its files do not say
+    slides: dict[str, str] = field(default_factory=dict)  # each one's name -> a file of it; empty in format 2
+    missing: list[str] = field(default_factory=list)  # the slides of its case that it lacked
 
     @classmethod
-    def of(cls, files: Sequence[str], mpp: float | None) -> "Origin | None":
-        """None for an input whose files are gone or cannot be read."""
+    def of(cls, source: Source, mpp: float | None) -> "Origin | None":
+        """None for an input that has no files."""
+        files = source.files
         if not files:
             return None
-        folder = os.path.realpath(os.path.dirname(files[0]))
         try:
             if sum(size_of(file) for file in files) <= HASHED_WHOLE:
                 content = digest((os.path.basename(file), file_digest(file)) for file in files)
-                return cls(folder, content, "", mpp)
-            changed = digest(os.stat(file).st_mtime_ns for file in files)
-            return cls(folder, content_digest(files), changed, mpp)
+                changed = ""
+            else:
+                content = content_digest(files)
+                changed = digest(os.stat(file).st_mtime_ns for file in files)
         except OSError:  # some cannot be read, so their sizes must do, and mending them counts as a change
-            return cls(folder, content_digest(files), "unreadable", mpp)
+            content = content_digest(files)
+            changed = "unreadable"
+        slides = {slide.id: os.path.abspath(slide.files[0]) for slide in slides_of(source) if slide.files}
+        missing = source.missing if isinstance(source, Case) else []
+        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing)
+
+    def lacks_slides_of(self, earlier: "Origin") -> bool:
+        """Whether a result made now would leave out a slide that `earlier` had, as in another part of one case."""
+        if self.content == earlier.content:
+            return False
+        return bool(earlier.slides.keys() - self.slides.keys() if earlier.slides else self.missing)
 
     def is_another_input(self, earlier: "Origin") -> bool:
         """Other content in another folder, such as a second hospital's slide of the same name."""
-        return self.folder != earlier.folder and self.content != earlier.content
+        return self.content != earlier.content and earlier.folder not in map(_folder_of, self.slides.values())
+
+    @property
+    def is_gone(self) -> bool:
+        return bool(self.slides) and not any(os.path.lexists(file) for file in self.slides.values())
 
     def outdates(self, earlier: "Origin") -> bool:
         """Whether a result made from `earlier` must be made again. Moving or copying the files is no reason."""
-        if self.content != earlier.content:
+        if self.content != earlier.content or self.missing != earlier.missing:
             return True
         if self.folder == earlier.folder and self.changed != earlier.changed:
             return True
         # A slide file that was given its scale last time, and none now, could only fail.
         return self.mpp is not None and self.mpp != earlier.mpp
+
+
+def _folder_of(file: str) -> str:
+    return os.path.realpath(os.path.dirname(file))
 
 
 def settings_digests(checkpoints: Sequence[Path], decoding: dict[str, Any], layout: str) -> tuple[str, str]:

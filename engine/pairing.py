@@ -14,6 +14,7 @@ from plaincap.data.references import Reference
 from plaincap.data.tables import SlideRow, examples
 
 from .console import notice
+from .results import refuse_unfinished
 
 MISSING = SavedResult(None, "error")  # stands in for a prediction that the file lacks
 
@@ -23,13 +24,6 @@ class PairedResults(NamedTuple):
 
     results: dict[str, SavedResult]  # those to score, by reference id
     amiss: bool  # whether a prediction failed, is missing or has no reference, which makes the exit code 1
-
-
-class Pairing(NamedTuple):
-    """The same with the captions alone. One that failed is empty."""
-
-    captions: dict[str, str]
-    amiss: bool
 
 
 def some(ids: Sequence[str]) -> str:
@@ -107,6 +101,7 @@ def _one_each(predictions: dict[str, SavedResult], matches: dict[str, Match], pa
 def pair_results(path: Path, references: dict[str, Reference], split: str | None) -> PairedResults:
     """Read the predictions and match them to the references. Says on stderr what does not pair up."""
     predictions = read_results(path, notice)
+    refuse_unfinished(path, predictions)
     matches = match_names(predictions, references)
     paired = _one_each(predictions, matches, path)
     unknown = [name for name in predictions if name not in matches]
@@ -143,9 +138,3 @@ def pair_results(path: Path, references: dict[str, Reference], split: str | None
         trained_on = [key for key in scored if references[key].split == "train" and not results[key].cross_validated]
         report("scored, but in the training split", trained_on)
     return PairedResults(results, amiss=bool(unknown or failed))
-
-
-def pair(path: Path, references: dict[str, Reference], split: str | None) -> Pairing:
-    """`pair_results`, for the captions alone."""
-    results, amiss = pair_results(path, references, split)
-    return Pairing({key: result.caption or "" for key, result in results.items()}, amiss)

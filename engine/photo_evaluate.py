@@ -1,28 +1,29 @@
 """PTSN in training, run over held-out photos by caption.py's own path: their captions, and the limits of doubt."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from plaincap.data.patients import patient_of
 from plaincap.data.photos import Photo
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.baselines import typical
 from plaincap.metrics.cider import cider
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.doubt import Doubt
+from plaincap.nets.doubt import Doubt, patient_shares
 from plaincap.nets.ensemble import overall
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.voting import Ballot
 
-from .console import notice
 from .devices import World
 from .photo_set import Reader
 from .photos import PHOTOS_A_SEARCH, PhotoReading, read_photos
+from .status import require_proof
 
 TYPICAL_PHOTOS = 6000  # what the training photos look like is learnt from at most this many
 
@@ -59,8 +60,6 @@ def calibrate(
 
     sample = train[:: math.ceil(len(train) / TYPICAL_PHOTOS)]
     doubt = Doubt.of_features(_features(model, read, sample, world))
-    if not val:
-        notice("there are no validation photos, so doubt is calibrated on training photos and means little")
     held_out = val or sample
 
     def measure(mine: Sequence[Photo]) -> Iterator[_Measured]:
@@ -77,9 +76,12 @@ def calibrate(
         right=right,
         caution=caution,
     )
-    if doubt.threshold > 1:
-        share = f"{fmean(right):.0%} of validation captions"
-        notice(f"only {share} beat one that ignores the photo, so every caption will be uncertain")
+
+    # A caption that ignores the photo beats another such half of the time, or more if it is that many photos' own.
+    uses = Counter(text for photo in held_out for text in set(photo.captions))
+    chance = max(0.5, max(uses.values()) / len(held_out))
+    patients = [patient_of(photo) for photo in held_out]
+    require_proof(doubt, patient_shares(right, patients) if val else [], chance)
     checkpoint.doubt = vars(doubt)
 
 

@@ -2,12 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from plaincap.data.photos import Photo
+from plaincap.data.privacy import SharedWords, enough_patients
+from plaincap.data.tables import SlideRow, examples
 from plaincap.data.vocab import END, Vocab
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.backbones import BACKBONES, PHOTO_BACKBONES, rename_weights
@@ -23,6 +26,7 @@ from .initial import adapted
 from .photo_set import readable
 from .run import Run
 from .run_setup import Setup, earlier_split, save_setup
+from .texts import Texts, note_privacy
 
 PRETRAINED = {name: BACKBONES[name].weights for name in PHOTO_BACKBONES if BACKBONES[name].weights}
 PRETRAINED[FOUNDATION] = "facebook/dinov2-small"
@@ -30,17 +34,18 @@ UNCROPPED_SIZE = 384  # the authors test Swin-L, at this size, on whole pictures
 
 
 def new_setup(photos: list[Photo], args: argparse.Namespace, run: Run) -> Setup:
-    # Leave out the photos that cannot be read.
-    decodable = readable(photos, run.world, run.faults.note)
+    # Leave out the photos that cannot be read. In the test part they stay, and count as wrong.
+    decodable = {photo.id for photo in readable(photos, run.world, run.faults.note)}
     split = earlier_split(run, [photo.id for photo in photos])
     begun_in_format_1 = split is not None
     if split is None:
-        split = {photo.id: photo.split for photo in decodable}
+        split = {photo.id: photo.split for photo in photos if photo.id in decodable or photo.split == "test"}
     training = [photo for photo in photos if split.get(photo.id) == "train"]
     if not training:
         raise ValueError(f"{args.data}: no training photo can be read; mend the files named above")
 
-    captions = [tokenize(text) for photo in training for text in photo.captions]
+    texts = Texts() if begun_in_format_1 else _private_captions(training, args.min_patients)
+    captions = [tokenize(text) for photo in with_texts(training, texts) for text in photo.captions]
     if args.init:
         checkpoint = adapted(args, run, captions, min_count=args.min_count)
         new_words = checkpoint.model.config.words - read_checkpoint(args.init)["config"]["words"]
@@ -53,9 +58,40 @@ def new_setup(photos: list[Photo], args: argparse.Namespace, run: Run) -> Setup:
         preprocessing = {"size": model.size, "crop": "centre" if cropped else "whole"}
         checkpoint = Checkpoint(model, vocab.to_dict(), preprocessing, decoding={}, about={})
 
-    setup = Setup(checkpoint, split, new_words=new_words)
+    setup = Setup(checkpoint, split, texts=texts, new_words=new_words)
     save_setup(run, setup)
     return setup
+
+
+def _private_captions(training: Sequence[Photo], least: int | None) -> Texts:
+    """Patients' photos are taught only the sentences whose words `least` patients share."""
+    if not any(photo.patient for photo in training):
+        return Texts()
+    rows = [
+        SlideRow(one.id, " ".join(one.captions), patient=one.patient, patient_key=one.patient_key) for one in training
+    ]
+    shared = SharedWords(rows, least or enough_patients(rows))
+
+    changed = {}
+    for photo in training:
+        kept = tuple(filter(None, (shared.sentences_of(caption) for caption in photo.captions)))
+        if kept != photo.captions:
+            changed[photo.id] = "\n".join(kept)
+    note_privacy(len(changed), shared.least)
+
+    empty = [name for name, text in changed.items() if not text]
+    if len(empty) == len(training):
+        raise ValueError("nothing is left of the training captions; if they name no patient, give --min-patients 1")
+    if empty:
+        notice(f"nothing is left of {len(empty):,} photos' captions, and they are left out: {examples(empty)}")
+    return Texts(changed)
+
+
+def with_texts(photos: Sequence[Photo], texts: Texts) -> list[Photo]:
+    """The photos with the captions that a run learns, and without those that have none left."""
+    changed = {name: tuple(text.splitlines()) for name, text in texts.changed.items()}
+    photos = [replace(photo, captions=changed.get(photo.id, photo.captions)) for photo in photos]
+    return [photo for photo in photos if photo.captions]
 
 
 def new_model(args: argparse.Namespace, captions: list[str], run: Run) -> tuple[PTSN, Vocab]:

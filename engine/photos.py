@@ -4,8 +4,9 @@ files -> uint8 pixels -> backbone, aggregation and search (read_photos) -> a Res
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,13 +25,13 @@ from plaincap.nets.ensemble import Ensemble, Found
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.voting import Ballot, CaptionShare
 
-from .captioner import Captioner
+from .captioner import Captioner, Finder
 from .console import USER_ERRORS
 from .devices import World
 from .evidence import photo_section
 from .graphs import Replayed
 from .records import Alternative, InMemory, Input, Options, Outcome, Result, Unfound
-from .wording import faults_of
+from .status import faults_of, with_status
 
 T = TypeVar("T")
 PHOTOS_A_SEARCH = 50
@@ -65,7 +66,7 @@ class PhotoReading:
 
 def read_photos(
     models: Sequence[PTSN],
-    photos: Sequence[T],
+    photos: Iterable[T],
     read: Callable[[T], list[np.ndarray]],
     world: World,
     beam: int,
@@ -79,9 +80,9 @@ def read_photos(
         ensemble = Ensemble(models, beam, word_bonus)
     replayed = Replayed(lambda inputs: _joined(ensemble.search(inputs)))
 
-    def read_group(start: int) -> list[list[np.ndarray] | Exception]:
+    def read_group(chosen: list[T]) -> list[list[np.ndarray] | Exception]:
         group: list[list[np.ndarray] | Exception] = []
-        for photo in photos[start : start + batch]:
+        for photo in chosen:
             try:
                 group.append(read(photo))
             except USER_ERRORS as error:
@@ -107,7 +108,8 @@ def read_photos(
             yield PhotoReading(beams, _as_ballot(beams[0], word_bonus), features[i : i + 1], photo[0], maps)
 
     # Hand the photos back in their order, the failed ones among them.
-    for group in world.ahead(read_group, range(0, len(photos), batch)):
+    remaining = iter(photos)
+    for group in world.ahead(read_group, iter(lambda: list(islice(remaining, batch)), [])):
         readings = search([photo for photo in group if not isinstance(photo, Exception)])
         for photo in group:
             yield photo if isinstance(photo, Exception) else next(readings)
@@ -154,22 +156,21 @@ def judge(checkpoints: Sequence[Checkpoint], name: str, reading: PhotoReading, n
     for beam in reading.beams[: n_best or 0]:
         if beam.score > -math.inf:  # a tiny vocabulary may leave some beams empty
             alternatives.append(Alternative(caption=vocab.decode(beam.tokens), score=round(beam.score, 4)))
-    status = "uncertain" if reasons else "ok"
-    return Result(name, status, caption, confidence=confidence, warnings=reasons, n_best=alternatives)
+    return with_status(Result(name, "uncertain", caption, confidence=confidence, n_best=alternatives), reasons)
 
 
 class PhotoCaptioner(Captioner):
     SUBJECT = "photos"
     OPTIONS = (*Captioner.OPTIONS, "word_bonus", "graphs")
 
-    def find(self, paths: Sequence[Path], options: Options, notice: Callable[[str], None]) -> list[Holding]:
-        holdings = []
-        for path in paths:
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
+        def holding(path: Path) -> Holding:
             try:
-                holdings.append(photos_at(path))
+                return photos_at(path)
             except USER_ERRORS as error:
-                holdings.append(Holding(error=error))
-        return holdings
+                return Holding(error=error)
+
+        return lambda paths: [holding(path) for path in paths]
 
     def name_of(self, file: str) -> str:
         return file
@@ -194,13 +195,14 @@ class PhotoCaptioner(Captioner):
         return decoding
 
     def outcomes(
-        self, inputs: Sequence[Input], options: Options, evidence: bool = False, geojson: bool = False
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
     ) -> Iterator[Outcome]:
         vocab = Vocab(**self.checkpoint.vocabulary)
         decoding = self.decoding(options)
+        inputs, read_ahead = tee(inputs)
         readings = read_photos(
             [checkpoint.model for checkpoint in self.checkpoints if isinstance(checkpoint.model, PTSN)],
-            inputs,
+            read_ahead,
             self._pixels,
             self.world,
             beam=decoding["beam"],

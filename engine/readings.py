@@ -5,9 +5,9 @@ every patch  chunks of patches -> backbone -> scorer -> encoder and search over 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ class Scanned(NamedTuple):
 
 def read_slides(
     model: SGMT,
-    bags: Sequence[Bag],
+    bags: Iterable[Bag],
     plan: Plan,
     seed: int,
     world: World,
@@ -108,7 +108,7 @@ def read_slides(
 
 
 def encode_slides(
-    model: SGMT, bags: Sequence[Bag], plan: Plan, seed: int, world: World
+    model: SGMT, bags: Iterable[Bag], plan: Plan, seed: int, world: World
 ) -> Iterator[Encoded | Exception]:
     """Each slide's drawn patches through the backbone."""
 
@@ -118,7 +118,8 @@ def encode_slides(
         except USER_ERRORS as error:
             return error
 
-    for bag, drawn in zip(bags, world.ahead(read, bags, at_most=SLIDES_AHEAD), strict=True):
+    bags, read_ahead = tee(bags)
+    for bag, drawn in zip(bags, world.ahead(read, read_ahead, at_most=SLIDES_AHEAD), strict=True):
         if isinstance(drawn, Exception):
             yield drawn
             continue

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
+from plaincap.data.cells import examples
 from plaincap.metrics.clinical import ClinicalScores
 from plaincap.metrics.diagnosis import Confusion
 from plaincap.metrics.summary import (
@@ -92,7 +93,7 @@ def training_report(
     show: Show,
 ) -> str:
     """The page, with a section for each kind of figure that `scores` has."""
-    parts = [_what_was_scored(scores, len(cases))]
+    parts = [_what_was_scored(scores, len(cases)), *(tag("p", line, class_="banner") for line in caveats(scores))]
     if cases:
         parts += _scoreboard(scores, len(cases))
     if "slides" in scores or "clinical" in scores:
@@ -113,6 +114,20 @@ def training_report(
     parts += _cases("Best cases", ranked[:count], show)
     parts += _cases("Worst cases", rest[::-1][:count], show)
     return page(title, about, parts)
+
+
+def caveats(scores: Scores) -> list[str]:
+    """The test items that lower or raise the scores through no doing of the model's."""
+    lines = []
+    if failed := scores.get("unscored"):
+        lines.append(f"{len(failed)} test items cannot be read, and count as wrong ({examples(failed)}); mend them")
+    if copies := scores.get("copies"):
+        pairs = examples([f"{name} and {other}" for name, other in copies.items()])
+        lines.append(
+            f"{len(copies)} test items have a copy in another part of the split, or the same long report or patient, "
+            f"which flatters the scores ({pairs})"
+        )
+    return lines
 
 
 def _what_was_scored(scores: Scores, cases: int) -> Html:

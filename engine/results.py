@@ -1,26 +1,28 @@
 """caption.py's output, written as it comes. A rerun into the same file does only what is missing or out of date.
 
-Three hidden files lie beside an output: a lock, a digest of the model and the flags, and each result's origin.
+Three hidden files lie beside an output: a lock, a digest of the model and the flags, and each input's origin. The
+origins are written first, so an input that has one and no row shows that the output is unfinished.
 """
 
 import csv
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from plaincap.data.cases import lacks
+from plaincap.data.cells import examples
+
 from .console import notice
 from .files import locked, read_json, write_text
 from .origins import Origin
-from .writers import COLUMNS as COLUMNS
 from .writers import STATUSES, WRITERS, Fields
 
 FORMATS = tuple(WRITERS)
-OPENING = {form: writer.opening for form, writer in WRITERS.items() if writer.opening}
 
 
 class Row(NamedTuple):
@@ -28,64 +30,147 @@ class Row(NamedTuple):
     line: str
 
 
-def render(result: Fields, form: str) -> str:
-    return WRITERS[form].write(result)
-
-
-def identify(line: str, form: str) -> tuple[str, str]:
-    """The id, as this format spells it, and the status in a line that `render` wrote."""
-    heading = WRITERS[form].read(line)
-    if heading.status not in STATUSES:
-        raise ValueError(f"unknown status {heading.status!r}")
-    return heading
-
-
 def read_rows(path: Path, form: str) -> dict[str, Row]:
-    """Earlier results by id, without a last line that was cut off."""
+    """Earlier results by id, as the format spells it, without a last line that was cut off."""
     writer = WRITERS[form]
     rows = {}
     try:
         text = path.read_text(encoding="utf-8") if path.exists() else ""
         *lines, cut_off = text.removeprefix(writer.opening).split("\n")
-        if text and text == cut_off and not text.startswith('{"id"'):  # one unfinished line, and nothing shows it ours
+        if text and text == cut_off and not _beside(path, "settings").exists():  # nothing shows this line to be ours
             raise ValueError(text)
         for line in lines:
             if line and line + "\n" != writer.closing:
                 line = line.removeprefix(writer.separator)
-                key, status = identify(line, form)
-                rows[key] = Row(status, line)
+                fields = writer.read(line)
+                if fields["status"] not in STATUSES or not ("caption" in fields or "error" in fields):
+                    raise ValueError(line)
+                rows[fields["id"]] = Row(fields["status"], line)
     except (ValueError, KeyError, TypeError, csv.Error, RecursionError) as error:
         raise ValueError(f"{path} exists and is not our {form} output; delete it or use another --output") from error
     return rows
 
 
-def finished_lines(path: Path, form: str) -> dict[str, str]:
-    """The same without the failures."""
-    return _finished(read_rows(path, form))
-
-
-def _finished(rows: dict[str, Row]) -> dict[str, str]:
-    return {key: row.line for key, row in rows.items() if row.status != "error"}
-
-
 class Results:
-    """An open output. `done` holds the lines that an earlier run finished and that still hold."""
+    """An output: a file, or stdout. `confirm` each input that is `unrecorded`, then `begin`, then `write` results."""
 
-    def __init__(self, file: TextIO, form: str, done: dict[str, str]) -> None:
-        self.file = file
+    def __init__(self, path: Path | None, form: str, settings: str) -> None:
+        self.path = path
         self.form = form
         self.writer = WRITERS[form]
-        self.done = done
-        self.count = len(done)
+        self.settings = settings  # a digest of the model and the flags, so that two models' results never mix
+        self.file: TextIO = sys.stdout
+        self.rows: dict[str, Row] = {}  # of earlier runs, that still hold
+        self.origins: dict[str, Origin] = {}
+        self.unrecorded: set[str] = set()  # the inputs that have a row, of which nothing says what it was made from
+        self.refused: dict[str, str] = {}  # id -> why, for inputs that must not replace their row
+        self.count = 0  # of the lines in the file
 
-    def has(self, item: Fields) -> bool:
-        """Whether the input with this `id` is done."""
-        return self.writer.key(item["id"]) in self.done
+    def reopen(self, inputs: Mapping[str, Origin | None], older_settings: str | None) -> None:
+        """Read what earlier runs wrote, and take out the rows that this one will make again. Nothing is written yet."""
+        assert self.path is not None
+        self.rows = read_rows(self.path, self.form)
+        if any(row.status != "error" for row in self.rows.values()):
+            settings = _beside(self.path, "settings")
+            if settings.exists() and settings.read_text() not in (self.settings, older_settings):
+                raise ValueError(f"{self.path} holds results of another model or other flags; use another --output")
+            self.origins = {key: Origin(**fields) for key, fields in read_json(_beside(self.path, "inputs")).items()}
+
+        outdated = sum(self._take_in(name, origin) for name, origin in inputs.items())
+        if outdated:
+            notice(
+                f"{outdated} inputs or their --mpp have changed since {self.path} was written, and are captioned again"
+            )
+
+        # An input that a stopped run never reached, and that has been deleted since, has failed.
+        for key in sorted(self.origins.keys() - self.rows.keys() - {self.writer.key(name) for name in inputs}):
+            if self.origins[key].is_gone:
+                self._set_row({"id": key, "status": "error", "error": f"{key}: deleted before it was captioned"})
+
+    def _take_in(self, name: str, now: Origin | None) -> bool:
+        """Settle what becomes of one input's row. True if it is out of date."""
+        key = self.writer.key(name)
+        if key in self.rows and self.rows[key].status == "error":
+            del self.rows[key]
+        if now is None:  # an input that has been deleted keeps its result
+            return False
+
+        earlier = self.origins.get(key) if key in self.rows else None
+        if earlier is None:
+            self.origins[key] = now
+            if key in self.rows:
+                self.unrecorded.add(name)
+            return False
+
+        if now.lacks_slides_of(earlier):
+            self._keep_other_slides(name, sorted(now.slides.keys() - earlier.slides.keys()))
+            return False
+        if now.is_another_input(earlier):
+            raise ValueError(
+                f"{self.path} has a result for {name!r} from {earlier.folder}, and the {name!r} in {now.folder} "
+                "differs; rename one, or use another --output"
+            )
+
+        # Format 2 gave the status ok in spite of warnings that now decide it.
+        fields = self.writer.read(self.rows[key].line)
+        is_ok_in_spite_of_warnings = not earlier.slides and fields["status"] == "ok" and fields.get("warnings")
+        if now.outdates(earlier) or is_ok_in_spite_of_warnings:
+            del self.rows[key]
+            self.origins[key] = now
+            return True
+        self.origins[key] = replace(now, mpp=earlier.mpp)  # the row stays, at the scale that it was made with
+        return False
+
+    def _keep_other_slides(self, name: str, new_slides: list[str]) -> None:
+        """Part of a case never replaces a result from other slides. If it has `new_slides`, that result is in doubt."""
+        if not new_slides:
+            return
+        self.refused[name] = (
+            f"{name}: {self.path} has a result from other slides of this case, which stays, and {examples(new_slides)} "
+            "are not captioned; give all of the case's slides in one call"
+        )
+        fields = self.writer.read(self.rows[self.writer.key(name)].line)
+        if fields["status"] == "ok":
+            warnings = [lacks(new_slides), *fields.get("warnings", [])]
+            self._set_row({**fields, "status": "uncertain", "warnings": warnings})
+
+    def confirm(self, result: Fields) -> None:
+        """Hold an unrecorded row against its input's result. Another caption shows that the row is not this input's."""
+        key = self.writer.key(result["id"])
+        if result["status"] == "error":
+            self.refused[result["id"]] = result["error"]
+            del self.origins[key]
+            return
+        earlier = self.writer.read(self.rows[key].line)
+        if earlier["caption"] != self.writer.read(self.writer.write(result))["caption"]:
+            raise ValueError(
+                f"{self.path} has another caption for {result['id']!r}, and no record of what it was made from; "
+                "it may be another slide's or model's, so use another --output"
+            )
+        if earlier["status"] == "ok" and result["status"] != "ok":
+            self._set_row(result)
+
+    def _set_row(self, fields: Fields) -> None:
+        self.rows[self.writer.key(fields["id"])] = Row(fields["status"], self.writer.write(fields))
+
+    def begin(self) -> None:
+        if self.path is None:
+            print(self.writer.opening, end="")
+            return
+        # The stale rows go first, so that a kill never leaves one beside its input's new origin.
+        lines = [row.line + "\n" for row in self.rows.values()]
+        write_text(self.path, self.writer.opening + self.writer.separator.join(lines))
+        write_text(_beside(self.path, "settings"), self.settings)
+        write_text(_beside(self.path, "inputs"), json.dumps({key: vars(one) for key, one in self.origins.items()}))
+        self.file = self.path.open("a", encoding="utf-8")
+        self.count = len(lines)
+
+    def has(self, name: str) -> bool:
+        """Whether an earlier run has done this input."""
+        return self.writer.key(name) in self.rows
 
     def write(self, result: Fields) -> None:
-        if self.has(result):
-            return
-        if result["status"] == "error" and not self.writer.holds_errors:
+        if self.has(result["id"]):
             return
         separator = self.writer.separator if self.count else ""
         print(separator + self.writer.write(result), file=self.file, flush=True)
@@ -100,76 +185,36 @@ def open_results(
     inputs: Mapping[str, Origin | None] | None = None,
     older_settings: str | None = None,
 ) -> Iterator[Results]:
-    """Results to a file, or to stdout.
-
-    `settings` is a digest of the model and the flags, so that two models' results never mix; an output that holds
-    `older_settings` passes too. `inputs` are this run's, by id.
-    """
-    writer = WRITERS[form]
+    """Results to a file, or to stdout. `inputs` are this run's, by id. An output of `older_settings` passes too."""
+    results = Results(path, form, settings)
     with ExitStack() as stack:
-        if path is None:
-            print(writer.opening, end="")
-            results = Results(sys.stdout, form, {})
-        else:
+        if path is not None:
             if path.exists() and not path.is_file():
                 raise ValueError(f"{path} is not a file; name one, or leave out --output to write to stdout")
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(_beside(path, "lock"), f"{path} is in use; use another --output"))
-            done = _reopen(path, form, settings, older_settings, inputs)
-            results = Results(stack.enter_context(path.open("a", encoding="utf-8")), form, done)
+            results.reopen(inputs or {}, older_settings)
         try:
             yield results
+            print(results.writer.closing, end="", file=results.file, flush=True)  # a stopped run's JSON stays open
         finally:
-            print(writer.closing, end="", file=results.file, flush=True)
+            if results.file is not sys.stdout:
+                results.file.close()
+
+
+def refuse_unfinished(path: Path, ids: Collection[str]) -> None:
+    """`ids` are those of the output's rows. Its hardest inputs may be the very ones that stopped the run."""
+    recorded = read_json(_beside(path, "inputs"))
+    spelled = {writer.key(name) for writer in WRITERS.values() for name in ids} if recorded else set()
+    lacking = sorted(recorded.keys() - spelled)
+    if lacking:
+        raise ValueError(
+            f"{path} is unfinished: {len(lacking)} of its inputs have no result ({examples(lacking)}); "
+            "repeat the caption.py command that began it"
+        )
 
 
 def _beside(path: Path, suffix: str) -> Path:
     """A hidden file beside the real output, wherever a link to it may be."""
     real = Path(os.path.realpath(path))
     return real.with_name(f".{real.name}.{suffix}")
-
-
-def _reopen(
-    path: Path, form: str, settings: str, older_settings: str | None, inputs: Mapping[str, Origin | None] | None
-) -> dict[str, str]:
-    """Take out the rows that this run will make again, and return the finished ones that stay."""
-    writer = WRITERS[form]
-    rows = read_rows(path, form)
-    settings_file = _beside(path, "settings")
-    if _finished(rows) and settings_file.exists() and settings_file.read_text() not in (settings, older_settings):
-        raise ValueError(f"{path} holds results of another model or other flags; use another --output")
-
-    # A caller that does not name its inputs tries every failure again.
-    if inputs is None:
-        rows = {key: row for key, row in rows.items() if row.status != "error"}
-    origins = {key: Origin(**fields) for key, fields in read_json(_beside(path, "inputs")).items() if key in rows}
-    outdated = 0
-    for name, now in (inputs or {}).items():
-        key = writer.key(name)
-        if key in rows and rows[key].status == "error":
-            del rows[key]
-        if now is None:  # an input that has been deleted keeps its result
-            continue
-
-        # A format 1 output has no origins, so its rows are taken on trust, once.
-        earlier = origins.get(key) if key in rows else None
-        if earlier and now.is_another_input(earlier):
-            raise ValueError(
-                f"{path} has a result for {name!r} from {earlier.folder}, and the {name!r} in {now.folder} differs; "
-                "rename one, or use another --output"
-            )
-        if earlier and now.outdates(earlier):
-            del rows[key]
-            outdated += 1
-        elif earlier:
-            now = replace(now, mpp=earlier.mpp)  # the row stays, at the scale that it was made with
-        origins[key] = now
-    if outdated:
-        notice(f"{outdated} inputs or their --mpp have changed since {path} was written, and are captioned again")
-
-    # The stale rows go first, so that a kill never leaves one beside its input's new origin.
-    lines = [row.line + "\n" for row in rows.values()]
-    write_text(path, writer.opening + writer.separator.join(lines))
-    write_text(settings_file, settings)
-    write_text(_beside(path, "inputs"), json.dumps({key: vars(origin) for key, origin in origins.items()}))
-    return _finished(rows)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,13 @@ from .fingerprint import Faults, Fingerprint
 from .flags import UNUSED, as_flag
 
 Settings = dict[str, dict[str, Any]]  # run.json's three parts, each from a flag's name to its value
+RUN_FORMAT = 3  # a run.json without a format is of 1 or 2
+# All that a run writes into its folder, besides hidden files.
+RUN_FILES = (
+    "run.json", "fingerprint.json", "unreadable.json", "setup.pt", "split.csv", "findings.csv", "prototypes.txt",
+    "resume.pt", "resume-scst.pt", "log.jsonl", "model.pt", "model-xe.pt",
+    "predictions.json", "scores.json", "tested.json", "report.html",
+)  # fmt: skip
 NOT_FOR_TRAINING = ("data", "files", "images", "cache")  # the free settings that scoring a finished run also uses
 # What a fixed flag was in the folders that are older than it. Any other was None.
 BEFORE_THE_FLAG = {"every_patch": False, "text": "full", "views": 1}
@@ -82,6 +90,7 @@ class Run:
             self._open(new=True)
             return False
 
+        self.record["format"] = old.get("format", 2)
         has_model = (self.folder / "model.pt").exists()
         can_resume = any(self.folder.glob("resume*.pt"))
         self.faults.known = read_json(self.faults.path)
@@ -105,7 +114,8 @@ class Run:
 
     def _open(self, new: bool) -> None:
         for partial in self.folder.glob(".*.partial"):  # left by a kill
-            partial.unlink()
+            if partial.name[1:].rsplit(".", 2)[0] in RUN_FILES:
+                partial.unlink()
         if new or not (self.folder / "fingerprint.json").exists():
             self.write("fingerprint.json", json.dumps(self.fingerprint.items()))
         self.write_json("run.json", self.record)
@@ -171,6 +181,29 @@ def earlier_record(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} holds a model but no readable run.json; use another --out") from error
 
 
+def is_older_run(folder: Path) -> bool:
+    """Whether training began here in format 1 or 2. Such a run goes on with its own texts and split."""
+    record = earlier_record(folder)
+    return bool(record) and record.get("format", 2) < RUN_FORMAT
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether a run of any release has claimed it."""
+    try:
+        return json.loads((folder / "run.json").read_bytes()).keys() >= {"fixed", "goal", "free"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def refuse_users_files(folder: Path) -> None:
+    """A run may begin among other files, but not where it would write over one."""
+    in_the_way = [name for name in RUN_FILES if os.path.lexists(folder / name)]
+    if in_the_way and not is_run_folder(folder):
+        raise ValueError(
+            f"{folder} has no run.json of ours, and a run would replace its {', '.join(in_the_way)}; use another --out"
+        )
+
+
 def _epochs(goal: dict[str, Any]) -> dict[str, int]:
     return {key: count for key, count in goal.items() if key.endswith("epochs")}
 
@@ -180,6 +213,7 @@ def open_run(folder: Path, settings: Settings, world: World, fingerprint: Finger
     """`settings` has three parts: `fixed` must match the folder's, a new `goal` reopens it, and `free` is noted."""
     run = Run(folder, world, fingerprint)
     run.record = json.loads(json.dumps(settings, default=str))  # as it will be read back, with paths as strings
+    run.record["format"] = RUN_FORMAT
     with ExitStack() as stack:
         if world.rank == 0:
             run.folder.mkdir(parents=True, exist_ok=True)

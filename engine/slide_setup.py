@@ -2,12 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
-from plaincap.data.findings import patient_of
-from plaincap.data.split import split_rows
+from plaincap.data.patients import patient_of
+from plaincap.data.split import refuse_divided_patients, split_rows
 from plaincap.data.tables import SlideRow
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, learn_rule
@@ -26,7 +25,7 @@ from .initial import adapted, check_features
 from .labels import Labels, label_slides
 from .run import Run
 from .run_setup import Setup, earlier_split, save_setup
-from .texts import choose_texts, warn_of_identifiers, write_findings
+from .texts import choose_texts, write_findings
 
 SLIDE_FILE_PATCH = 300  # pixels, as in PatchGastricADC22
 MANY_PATCHES = 10_000  # past this, caching all 8 orientations of each patch takes too long
@@ -34,7 +33,12 @@ MANY_PATCHES = 10_000  # past this, caching all 8 orientations of each patch tak
 
 def new_setup(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict[str, str] | None = None) -> Setup:
     """`part_of` is the split, if the run is a fold of a cross-validation."""
-    # A foundation encoder is fetched first, so that a wrong name fails before any long work.
+    # The split is chosen and a foundation encoder is fetched first, so that a mistake shows before any long work.
+    split = earlier_split(run, [row.id for row in cohort.rows])
+    begun_in_format_1 = split is not None
+    if not begun_in_format_1 and not part_of:
+        refuse_divided_patients(cohort.rows)
+        part_of = split_rows(cohort.rows, split_seed(args), notice)
     features = cohort.feature_width()
     encoder = None
     if args.init:
@@ -43,24 +47,24 @@ def new_setup(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict[
         encoder = NamedEncoder.find(args.weights)
     size = args.patch_size or cohort.patch_size(encoder.size if encoder else SLIDE_FILE_PATCH)
 
-    # Leave out the slides that cannot be read, and split the rest.
+    # Leave out the slides that cannot be read. In the test part they stay, and count as wrong.
     slides = open_slides(cohort.rows, cohort.bags(size, args.mpp, features), run.world, run.faults.note)
-    split = earlier_split(run, [row.id for row in cohort.rows])
-    begun_in_format_1 = split is not None
     if split is None:
-        part_of = part_of or split_rows(cohort.rows, split_seed(args), notice)
-        split = {slide.row.id: part_of[slide.row.id] for slide in slides}
+        assert part_of is not None
+        readable = {slide.row.id for slide in slides}
+        split = {name: part for name, part in part_of.items() if name in readable or part == "test"}
     originals = [row for row in cohort.rows if split.get(row.id) == "train"]
     if not originals:
         raise ValueError(f"{cohort.table}: no training slide can be read; mend the files named above")
 
     # The texts to learn, and all that follows from them, come from the training slides alone.
     cut = args.text == "findings"
-    texts = choose_texts(cohort.rows, originals, cut, args.every_patch, args.min_patients, seed=0)
+    least = 1 if begun_in_format_1 else args.min_patients
+    texts = choose_texts(cohort.rows, originals, cut, least, seed=0)
     if cut or texts.changed:
         write_findings(run, cohort.rows, texts, split)
     rows = texts.applied(cohort.rows)
-    training = texts.applied([replace(row, patient=patient_of(row)) for row in originals])
+    training = texts.applied(originals)
     longest = max(len(pieces(row.text, written=True)) for row in training)
     window = WINDOW if longest > LONG and not begun_in_format_1 else 0
 
@@ -82,7 +86,6 @@ def new_setup(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict[
         )
 
     vocab = Vocab(**checkpoint.vocabulary)
-    warn_of_identifiers(vocab)
     if labels and args.epochs and isinstance(checkpoint.model, WholeSGMT):
         diagnoses = [labels.by_id[row.id].diagnosis for row in training]
         checkpoint.model.add_own_words([vocab.encode(row.text) for row in training], diagnoses)
@@ -97,7 +100,9 @@ def _rule(training: Sequence[SlideRow]) -> Rule | None:
     rows = [row for row in training if row.subtype]
     if not rows:
         return None
-    return learn_rule([row.text for row in rows], [row.subtype or "" for row in rows], [row.patient for row in rows])
+    return learn_rule(
+        [row.text for row in rows], [row.subtype or "" for row in rows], [patient_of(row) for row in rows]
+    )
 
 
 def _reads_each_subtype(rule: Rule | None, rows: Sequence[SlideRow]) -> bool:

@@ -4,15 +4,14 @@ files -> a bag of patches -> what the model made of it (readings.py) -> a Result
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from itertools import tee
 from typing import Any
 
 from plaincap.data.bags import Bag, Refused, SlideFile
 from plaincap.data.cases import bags_in
 from plaincap.data.finder import SlideFinder
-from plaincap.data.holdings import Holding
 from plaincap.data.ids import slide_name
 from plaincap.data.memory import memory_bag
 from plaincap.data.sampling import Plan
@@ -25,22 +24,24 @@ from plaincap.nets.sgmt import SGMT
 from plaincap.nets.whole import WholeSGMT
 
 from .alternatives import alternatives
-from .captioner import Captioner
+from .captioner import Captioner, Finder
 from .console import USER_ERRORS
 from .evidence import slide_evidence
 from .findings import Finding, findings_of, rival_warning, top_patches
 from .geojson import annotations_by_slide
 from .readings import SLIDES_A_SEARCH, Reading, read_slides
 from .records import InMemory, Input, Options, Outcome, Result, Rival, Unfound
-from .texts import REPORTS
-from .wording import caption_of, faults_of, follows_its_head, head_subtype, slide_caption, trusted_rule
-
-INVENTED_DETAILS = "this model imitates full reports: sizes, counts, sides and other details are not read off the slide"
-NOT_CALIBRATED = "the model's doubt is not calibrated; repeat its training command to finish the run"
+from .status import NOT_CALIBRATED, faults_of, unread_tissue, unreadable_files, unseen_details, with_status
+from .wording import caption_of, follows_its_head, head_subtype, slide_caption, trusted_rule
 
 
 def judge(checkpoint: Checkpoint, reading: Reading, findings: Sequence[Finding] = ()) -> Result:
     """The caption, with its evidence and every reason to doubt it. Pass the reading's `findings` if you have them."""
+    if reading.drawn.blank:
+        where = reading.bag.file_of(0) or "its first patch"
+        why = f"{reading.bag.id}: {where} and every other patch drawn is blank; give tissue"
+        return Result.failure(reading.bag.id, why)
+
     ballot = reading.ballot
     winner, agreement = ballot.captions[0]
     caption = slide_caption(checkpoint, ballot)
@@ -66,8 +67,13 @@ def judge(checkpoint: Checkpoint, reading: Reading, findings: Sequence[Finding] 
         diagnosis = stated(rule, caption) if rule and not follows_its_head(checkpoint) else subtype
         reasons = doubt.reasons(ballot, doubt.distance(reading.features), diagnosis, subtype)
 
-    # if it loops or was cut off,
+    # if it is broken, or has details that no slide shows,
     reasons += faults_of(caption, winner, checkpoint.model.config.length)
+    reasons += unseen_details(checkpoint, caption)
+
+    # if part of the slide or its case was not read, or not as it is,
+    reasons += unread_tissue(reading.drawn)
+    reasons += reading.bag.warnings()
 
     # or if a region or several votes speak for another diagnosis.
     finding, *others = findings or findings_of(checkpoint, reading)
@@ -77,12 +83,9 @@ def judge(checkpoint: Checkpoint, reading: Reading, findings: Sequence[Finding] 
         rivals.append(Rival(finding=other.name, score=round(other.support, 4), top_patches=top))
         reasons.append(rival_warning(other, top))
 
-    notes = [*reading.bag.warnings(), *reading.drawn.warnings()]
-    if checkpoint.about.get("text") == REPORTS:
-        notes.append(INVENTED_DETAILS)
-    return Result(
+    result = Result(
         id=reading.bag.id,
-        status="uncertain" if reasons else "ok",
+        status="uncertain",
         caption=caption,
         subtype=subtype,
         subtype_probability=max(probabilities.values()) if probabilities else None,
@@ -91,11 +94,11 @@ def judge(checkpoint: Checkpoint, reading: Reading, findings: Sequence[Finding] 
         runner_up=runner_up,
         patches_total=reading.drawn.total,
         patches_used=len(reading.drawn.used),
-        warnings=[*reasons, *notes],
         probabilities=probabilities,
         top_patches=top_patches(finding, reading.bag),
         rivals=rivals,
     )
+    return with_status(result, reasons, notes=[*unreadable_files(reading.drawn), *reading.bag.notes()])
 
 
 def _records_its_scale(scan: SlideFile) -> bool:
@@ -115,10 +118,10 @@ class SlideCaptioner(Captioner):
         assert isinstance(self.checkpoint.model, SGMT)
         return self.checkpoint.model
 
-    def find(self, paths: Sequence[Path], options: Options, notice: Callable[[str], None]) -> list[Holding]:
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
         size = self.checkpoint.preprocessing["size"]
         cases = os.path.expanduser(options.cases) if options.cases else None
-        return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice).find(paths)
+        return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice).find
 
     def name_of(self, file: str) -> str:
         return slide_name(file)
@@ -151,14 +154,15 @@ class SlideCaptioner(Captioner):
         return None if all(_records_its_scale(scan) for scan in scans) else options.mpp
 
     def outcomes(
-        self, inputs: Sequence[Input], options: Options, evidence: bool = False, geojson: bool = False
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
     ) -> Iterator[Outcome]:
         decoding = self.decoding(options)
         plan = Plan(decoding["patches"], decoding["votes"], self.checkpoint.preprocessing["views"], decoding["pool"])
         # A CPU gains little from a batch, and without one each result comes as soon as it is made.
         batch = options.batch or (SLIDES_A_SEARCH if self.world.device.type == "cuda" else 1)
 
-        bags = [self._bag(one, options) for one in inputs]
+        inputs, read_ahead = tee(inputs)
+        bags = (self._bag(one, options) for one in read_ahead)
         readings = read_slides(
             self.model,
             bags,
@@ -173,10 +177,6 @@ class SlideCaptioner(Captioner):
         for one, reading in zip(inputs, readings, strict=True):
             if isinstance(reading, Exception):
                 yield Outcome(Result.failure(one.id, reading))
-            elif reading.drawn.blank:
-                where = one.files[0] if isinstance(one, Source) else one.id
-                why = f"{where}: this and every other patch drawn is blank; give tissue"
-                yield Outcome(Result.failure(one.id, why))
             else:
                 yield self._outcome(reading, evidence, geojson, options.n_best)
 
@@ -196,6 +196,8 @@ class SlideCaptioner(Captioner):
     def _outcome(self, reading: Reading, evidence: bool, geojson: bool, n_best: int | None) -> Outcome:
         findings = findings_of(self.checkpoint, reading)
         result = judge(self.checkpoint, reading, findings)
+        if result.status == "error":
+            return Outcome(result)
         if n_best:
             result = replace(result, n_best=alternatives(self.checkpoint, reading)[:n_best])
         if not evidence and not geojson:

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image
 
 from plaincap.data.bags import Bag, Cached, pixels_of
 from plaincap.data.images import open_image
+from plaincap.data.patients import Linked, copies_in_test
 from plaincap.data.photos import Photo
 from plaincap.data.split import split_hash
 from plaincap.metrics.baselines import format_scoreboard
@@ -29,13 +31,14 @@ from .console import USER_ERRORS, notice
 from .evaluate import Examiner
 from .evidence import mosaic
 from .fit import LogRow
-from .report import Case, Scores, publish
+from .records import Result
+from .report import Case, Scores, caveats, publish
 from .run import Run
 from .slides import judge
 from .texts import CAPTIONS, FINDINGS
 
 PATCH_LIMITS = (1, 2, 4, 8, 16, 32, 64, 128)  # the SGMT paper's Figure 2b
-KEPT_FIELDS = ("status", "subtype", "probabilities", "confidence", "fold")  # of a result, in predictions.json
+KEPT_FIELDS = ("status", "subtype", "probabilities", "confidence", "warnings", "error", "fold")  # in predictions.json
 TESTED_FILE = "tested.json"  # a fold's test slides, for pooling
 SLIDES_REMEDY = "train on more slides or for more --epochs, and check that the texts describe what the slides show"
 
@@ -43,27 +46,29 @@ SLIDES_REMEDY = "train on more slides or for more --epochs, and check that the t
 def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], log: list[LogRow]) -> None:
     """All ranks must call this together."""
     checkpoint = examiner.checkpoint
-    judged = examiner.read(parts["test"], lambda reading: judge(checkpoint, reading))
-    test = [slide for slide, _ in judged]
-    sweep = _patch_limits(examiner, test)
-    nearest = examiner.nearest(test, parts["train"]) if test else {}
+    test = parts["test"]
+    judged = {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
+    readable = [slide for slide in test if slide.row.id in judged]
+    sweep = _patch_limits(examiner, readable)
+    nearest = examiner.nearest(readable, parts["train"]) if test else {}
     run.faults.share()
     if run.world.rank > 0:
         return
 
-    # Say which split and which texts these are, and which test slides the scores lack.
+    # A slide that cannot be read counts as wrong.
     rows = [slide.row for slide in test]
+    for name in {row.id for row in rows} - judged.keys():
+        judged[name] = Result.failure(name, run.faults.known[name]["why"])
+    results = [judged[row.id].to_dict() for row in rows]
+
+    # Say which split and which texts these are.
     split = {slide.row.id: part for part, slides in parts.items() for slide in slides}
     any_is_cut = any(slide.report and slide.report != slide.row.text for slide in test)
-    references = FINDINGS if any_is_cut else checkpoint.about.get("text", CAPTIONS)
-    scores: Scores = {"split_hash": split_hash(split), "references": references}
-    unscored = sorted({slide.row.id for slide in parts["test"]} - {row.id for row in rows})
-    if unscored:
-        notice(f"{len(unscored)} test slides cannot be read, and are not scored; mend them and run again")
-        scores["unscored"] = unscored
+    scores: Scores = {"references": FINDINGS if any_is_cut else checkpoint.about.get("text", CAPTIONS)}
+    failed = [row.id for row in rows if judged[row.id].status == "error"]
+    scores |= _about_the_split([slide.row for slides in parts.values() for slide in slides], split, failed)
 
     # Score the model beside the baselines.
-    results = [result.to_dict() for _, result in judged]
     training = [slide.row for slide in parts["train"]]
     tested = tested_slides(checkpoint.rule, results, rows, training, [nearest.get(row.id, "") for row in rows])
     if run.record.get("fixed", {}).get("folds"):
@@ -83,7 +88,7 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
 def slide_scores(tested: Sequence[Tested]) -> Scores:
     """`summarise`, with the curve of accuracy against coverage."""
     scores = summarise(tested, notice)
-    confidences = [slide["result"]["confidence"] for slide in tested]
+    confidences = [slide["result"].get("confidence", 0.0) for slide in tested]
     curve = coverage_curve(confidences, [slide["answers"][MODEL]["right"] for slide in tested])
     scores["doubt"]["curve"] = [(coverage, accuracy) for _, coverage, accuracy in curve]
     return scores
@@ -92,7 +97,9 @@ def slide_scores(tested: Sequence[Tested]) -> Scores:
 def slide_cases(tested: Sequence[Tested]) -> list[Case]:
     results = [slide["result"] for slide in tested]
     ids = [result["id"] for result in results]
-    cases = _cases(ids, ids, [result["caption"] for result in results], [[slide["reference"]] for slide in tested])
+    cases = _cases(
+        ids, ids, [result.get("caption", "") for result in results], [[slide["reference"]] for slide in tested]
+    )
     extras = [{name: result[name] for name in KEPT_FIELDS if name in result} for result in results]
     return [case._replace(extra=extra) for case, extra in zip(cases, extras, strict=True)]
 
@@ -103,21 +110,36 @@ def print_scores(scores: Scores) -> None:
 
 
 def report_photos(
-    run: Run, about: dict[str, Any], photos: list[Photo], systems: dict[str, list[str]], log: list[LogRow]
+    run: Run, about: dict[str, Any], photos: list[Photo], systems: dict[str, dict[str, str]], log: list[LogRow]
 ) -> None:
-    """`systems` has captions for the test photos by name; those of "model" are the run's predictions."""
+    """`systems` has captions by id for the test photos that can be read. Those of "model" are the run's predictions."""
     test = {photo.id: photo for photo in photos if photo.split == "test"}
+    failed = [name for name in test if name not in systems[MODEL]]
+    captions = {system: [by_id.get(name, "") for name in test] for system, by_id in systems.items()}
     references = [list(photo.captions) for photo in test.values()]
     training = [text for photo in photos if photo.split == "train" for text in photo.captions]
-    scores: Scores = dict(summary(systems, references, training, notice))
-    scores["split_hash"] = split_hash({photo.id: photo.split for photo in photos})
+    scores: Scores = dict(summary(captions, references, training, notice))
+    scores |= _about_the_split(photos, {photo.id: photo.split for photo in photos}, failed)
 
     image_ids = [photo.id if photo.coco_id is None else photo.coco_id for photo in test.values()]
-    cases = _cases(list(test), image_ids, systems["model"], references)
-    publish(run, about, scores, log, cases, lambda name: open_image(test[name].path))
+    cases = _cases(list(test), image_ids, captions[MODEL], references)
+    cases = [case._replace(extra={"status": "error"}) if case.id in failed else case for case in cases]
+    publish(run, about, scores, log, cases, lambda name: None if name in failed else open_image(test[name].path))
     if test:
         print(format_scoreboard(scores["systems"]))
         warn_if_blind(scores, len(test), "train on more photos or for more --epochs, or begin with --init starter")
+
+
+def _about_the_split(items: Sequence[Linked], split: dict[str, str], failed: list[str]) -> Scores:
+    """Which split it is, which test items failed, and which the model may know from training."""
+    scores: Scores = {"split_hash": split_hash(split)}
+    if failed:
+        scores["unscored"] = failed
+    if copies := copies_in_test(items, split):
+        scores["copies"] = copies
+    for line in caveats(scores):
+        notice(line)
+    return scores
 
 
 def warn_if_blind(scores: Scores, items: int, remedy: str) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from plaincap.data.clauses import looks_like_an_identifier
-from plaincap.data.findings import are_reports, enough_patients, findings, shared_words_only
+from plaincap.data.findings import are_reports, as_sentence, findings
+from plaincap.data.privacy import SharedWords, enough_patients
 from plaincap.data.tables import SlideRow, examples
-from plaincap.data.vocab import Vocab
 
 from .console import notice
 from .labels import label_slides
@@ -20,17 +19,25 @@ REPORTS = "the full reports"
 
 @dataclass(frozen=True)
 class Texts:
-    changed: dict[str, str] = field(default_factory=dict)  # by id, where it differs from the table's
+    changed: dict[str, str] = field(default_factory=dict)  # by id, where it differs. A photo's has a caption a line
     kind: str = CAPTIONS  # CAPTIONS, FINDINGS or REPORTS
 
     def applied(self, rows: Sequence[SlideRow]) -> list[SlideRow]:
         return [replace(row, text=self.changed.get(row.id, row.text)) for row in rows]
 
 
+def note_privacy(changed: int, least: int) -> None:
+    if changed:
+        notice(
+            f"{changed:,} training texts lose a sentence with a date, a record number, or a word that under {least} "
+            "patients use (--min-patients)"
+        )
+
+
 def choose_texts(
-    rows: Sequence[SlideRow], training: Sequence[SlideRow], cut: bool, private: bool, least: int | None, seed: int
+    rows: Sequence[SlideRow], training: Sequence[SlideRow], cut: bool, least: int | None, seed: int
 ) -> Texts:
-    """With `cut`, each text's findings. With `private`, training texts keep only words that `least` patients share."""
+    """With `cut`, each text's findings. Training texts keep only the sentences whose words `least` patients share."""
 
     def groups() -> dict[str, int]:
         return {name: label.diagnosis for name, label in label_slides(rows, training, [], seed).by_id.items()}
@@ -46,20 +53,25 @@ def choose_texts(
             kind = FINDINGS
         texts = kept
 
-    if private:
-        least = least or enough_patients(training)
-        shared = shared_words_only(texts, training, least)
-        count = sum(shared[name] != texts[name] for name in shared)
-        if count:
-            notice(f"{count:,} training texts lose a clause with an identifier, or a word of under {least} patients")
-        texts |= shared
+    # A slide with no sentence left is taught its subtype alone.
+    kept_rows = [replace(row, text=texts[row.id]) for row in training]
+    shared = SharedWords(kept_rows, least or enough_patients(training))
+    private = {row.id: shared.sentences_of(row.text) for row in kept_rows}
+    note_privacy(sum(private[row.id] != row.text for row in kept_rows), shared.least)
+    emptied = [row.id for row in kept_rows if row.text and row.subtype and not private[row.id]]
+    if emptied:
+        notice(f"{len(emptied):,} of them have no sentence left, and teach their subtype alone: {examples(emptied)}")
+    texts |= {row.id: private[row.id] or as_sentence(row.subtype or "") for row in kept_rows}
 
-    # A training slide with no text left still teaches the scorer. A held-out one is scored against its own.
+    # A training slide that has no subtype either teaches nothing. A held-out one is scored against its own text.
     empty = [row.id for row in training if not texts[row.id]]
     if len(empty) == len(training):
-        raise ValueError("nothing is left of the training texts; add subtypes, or give --text full --min-patients 1")
+        raise ValueError(
+            "nothing is left of the training texts; add subtypes or a patient column or, if the texts name no patient, "
+            "give --text full --min-patients 1"
+        )
     if empty:
-        notice(f"nothing is left of {len(empty):,} training texts: {examples(empty)}")
+        notice(f"nothing is left of {len(empty):,} training texts, whose slides are left out: {examples(empty)}")
     trained = {row.id for row in training}
     changed = {row.id: texts[row.id] for row in rows if texts[row.id] != row.text}
     return Texts({name: text for name, text in changed.items() if text or name in trained}, kind)
@@ -72,12 +84,3 @@ def write_findings(run: Run, rows: Sequence[SlideRow], texts: Texts, split: dict
         if row.id in split:
             lines.append((row.id, row.subtype or "", row.patient or "", split[row.id], kept.text, row.text))
     run.write_csv("findings.csv", lines)
-
-
-def warn_of_identifiers(vocab: Vocab) -> None:
-    found = [word.strip() for word in vocab.words if looks_like_an_identifier(word)]
-    if found:
-        notice(
-            f"warning: the vocabulary holds {len(found):,} words like identifiers or dates ({examples(found)}). "
-            "model.pt will hold them, and captions may print them; remove them from the table, or use --preset whole"
-        )

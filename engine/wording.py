@@ -8,10 +8,8 @@ from plaincap.data.findings import as_sentence
 from plaincap.data.gist import is_among
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.diagnosis import Rule, is_trusted, stated, words_of
-from plaincap.metrics.loops import loops
 from plaincap.metrics.negation import parse
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.layers import END
 from plaincap.nets.voting import Ballot
 from plaincap.nets.whole import WholeSGMT
 
@@ -84,13 +82,3 @@ def stating(subtype: str, caption: str, rule: Rule | None) -> str:
     if has_the_name and rule is None:
         return caption
     return f"{as_sentence(subtype)} {caption}"
-
-
-def faults_of(caption: str, tokens: Sequence[int], length: int) -> list[str]:
-    """Reasons to doubt a caption whatever the image. `length` is the search's limit, which includes the end token."""
-    faults = []
-    if loops(caption):
-        faults.append("the caption repeats itself")
-    if sum(token > END for token in tokens) >= length:
-        faults.append("the caption was cut off at the length limit")
-    return faults

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from plaincap.data.cells import DATA_FRAMES, WORKBOOKS
 from plaincap.data.photos import coco_id
@@ -31,18 +31,10 @@ COLUMNS = (
 Fields = Mapping[str, Any]  # what Result.to_dict gives
 
 
-class Heading(NamedTuple):
-    """What a rerun needs from a line."""
-
-    key: str  # the id, as the format spells it
-    status: str
-
-
 class Writer(ABC):
     opening = ""  # of the file
     closing = ""
     separator = ""  # opens every line but the first
-    holds_errors = True
     holds_n_best = True
 
     def key(self, name: str) -> str:
@@ -54,8 +46,12 @@ class Writer(ABC):
         """One result as a line."""
 
     @abstractmethod
-    def read(self, line: str) -> Heading:
-        """The reverse. A line that is not of this format raises."""
+    def read(self, line: str) -> Fields:
+        """The reverse, as far as writing it again needs. Its id is a `key`. A line of another format raises."""
+
+
+def _listed(warnings: str) -> list[str]:
+    return [warnings] if warnings else []
 
 
 class TextWriter(Writer):
@@ -68,17 +64,19 @@ class TextWriter(Writer):
         cells += [alternative["caption"] for alternative in fields.get("n_best", [])[1:]]
         return "\t".join(printable(cell) for cell in cells).rstrip("\t")
 
-    def read(self, line: str) -> Heading:
-        return Heading(*line.split("\t")[:2])
+    def read(self, line: str) -> Fields:
+        name, status, *cells = line.split("\t")
+        caption, warnings, *others = cells + [""] * (2 - len(cells))
+        n_best = [{"caption": text} for text in (caption, *others)]
+        return {"id": name, "status": status, "caption": caption, "warnings": _listed(warnings), "n_best": n_best}
 
 
 class JsonlWriter(Writer):
     def write(self, fields: Fields) -> str:
         return json.dumps({name: value for name, value in fields.items() if name != "image_id"})
 
-    def read(self, line: str) -> Heading:
-        fields = json.loads(line)
-        return Heading(fields["id"], fields["status"])
+    def read(self, line: str) -> Fields:
+        return json.loads(line)
 
 
 class CsvWriter(Writer):
@@ -94,8 +92,9 @@ class CsvWriter(Writer):
         csv.writer(line, lineterminator="").writerow(self._cell(flat.get(column)) for column in COLUMNS)
         return line.getvalue()
 
-    def read(self, line: str) -> Heading:
-        return Heading(*next(csv.reader([line]))[:2])
+    def read(self, line: str) -> Fields:
+        fields = dict(zip(COLUMNS, next(csv.reader([line])), strict=False))
+        return {**fields, "warnings": _listed(fields.get("warnings", ""))}
 
     def _cell(self, value: object) -> str:
         return "" if value is None else spreadsheet_text(printable(str(value)))
@@ -107,7 +106,6 @@ class CocoWriter(Writer):
     opening = "[\n"
     closing = "]\n"
     separator = ","
-    holds_errors = False
     holds_n_best = False
 
     def key(self, name: str) -> str:
@@ -115,10 +113,12 @@ class CocoWriter(Writer):
 
     def write(self, fields: Fields) -> str:
         image_id = fields.get("image_id", self._image_id(fields["id"]))
-        return json.dumps({"image_id": image_id, "caption": fields["caption"]})
+        entry = {"image_id": image_id, "caption": fields.get("caption", "")}  # a failure scores as an empty caption
+        return json.dumps(entry | {name: fields[name] for name in ("status", "warnings", "error") if name in fields})
 
-    def read(self, line: str) -> Heading:
-        return Heading(str(json.loads(line)["image_id"]), "ok")
+    def read(self, line: str) -> Fields:
+        entry = json.loads(line)
+        return {"status": "ok", **entry, "id": str(entry["image_id"])}  # formats 1 and 2 have no status
 
     def _image_id(self, name: str) -> int | str:
         number = coco_id(name)

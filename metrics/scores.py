@@ -8,6 +8,7 @@ draws whole groups: see resampling.py.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
+from unicodedata import normalize
 
 import numpy as np
 
@@ -69,9 +70,9 @@ def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> 
     if not candidates:
         raise ValueError(f"cannot score 0 captions against 0 sets of references; {RIGHT_FORM}")
 
-    # Tokenise each distinct text once.
+    # Tokenise each distinct text once, with each accented letter as one character.
     tokenizer = tokenizer_for(references)
-    tokens = {text: tokenizer.tokenize(text) for text in set(candidates).union(*references)}
+    tokens = {text: tokenizer.tokenize(normalize("NFC", text)) for text in set(candidates).union(*references)}
     candidates = [tokens[text] for text in candidates]
     references = [[tokens[text] for text in texts] for texts in references]
 

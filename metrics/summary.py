@@ -17,7 +17,7 @@ from .baselines import (
 from .bleu import bleu, bleu_counts
 from .characters import tokenizer_for
 from .cider import cider
-from .clinical import Prediction, clinical_scores
+from .clinical import FAILED, Prediction, clinical_scores
 from .diagnosis import TRUSTED_ACCURACY, Rule, is_trusted, reader_accuracy, scores_of_readings, stated
 from .tokenizer import tokenize
 
@@ -168,13 +168,13 @@ def doubt_of(results: Sequence[Result], right: Sequence[bool]) -> DoubtScores:
     return DoubtScores(
         ok_share=len(right_when_ok) / len(results),
         ok_accuracy=fmean(right_when_ok) if right_when_ok else None,
-        mean_agreement=fmean(result["agreement"] for result in results),
+        mean_agreement=fmean(result.get("agreement", 0.0) for result in results),
     )
 
 
 def unit_of(row: object) -> str | None:
     """What intervals resample a slide or a reference with: its group, or else its patient, or else its case."""
-    for column in ("group", "patient", "case"):
+    for column in ("group", "patient_key", "patient", "case"):
         if getattr(row, column, None):
             return f"{column} {getattr(row, column)}"
     return None
@@ -194,7 +194,7 @@ def tested_slides(
         return []
     training = [row.text for row in train if row.text]
 
-    systems = {MODEL: [result["caption"] for result in results]}
+    systems = {MODEL: [result.get("caption", "") for result in results]}  # a failure has none
     if nearest is not None:
         systems[NEAREST] = list(nearest)
     if rule and any(row.subtype for row in test):
@@ -251,13 +251,15 @@ def diagnoses_of(labelled: Sequence[Tested]) -> dict[str, Any]:
     truth = [slide["subtype"] or "" for slide in labelled]
     units = [slide["unit"] for slide in labelled]
     results = [slide["result"] for slide in labelled]
-    head = [result["subtype"] for result in results]
+    head = [FAILED if result.get("status") == "error" else result["subtype"] for result in results]
     in_captions = [slide["answers"][MODEL]["stated"] for slide in labelled]
     in_references = [slide["reference_states"] for slide in labelled]
     if not all(head):
         return {"slides": scores_of_readings(in_captions, in_references, truth, None, units)}
 
-    predictions = [Prediction(result["subtype"], result.get("probabilities"), result["status"]) for result in results]
+    predictions = [
+        Prediction(result.get("subtype"), result.get("probabilities"), result["status"]) for result in results
+    ]
     return {
         "slides": scores_of_readings(in_captions, in_references, truth, head, units),
         "clinical": clinical_scores(truth, predictions, groups=units),

@@ -3,8 +3,11 @@
 A photo counts as a slide of one patch, with one vote and no subtype head.
 """
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -19,6 +22,8 @@ VARIANCE_FLOOR = 1e-2  # added to every variance, so that no direction counts wi
 FAMILIAR_SHARE = 0.95
 MARGIN = 1.1  # a slide may lie this much further out than that share of the validation slides do
 NOTHING_IS_OK = 1.01  # a threshold above any confidence
+SIGNIFICANCE = 0.01  # stricter than is usual, since the validation data has also picked the best epoch
+UNPROVEN = "validation did not show that the model can be trusted: it was wrong too often, or had too few cases to tell"
 
 
 @dataclass
@@ -132,7 +137,9 @@ class Doubt:
             found.append(f"the caption states {stated or 'no known diagnosis'}, but the subtype head says {predicted}")
 
         confidence = self.confidence(ballot)
-        if confidence < self.threshold:
+        if self.threshold > 1:
+            found.append(UNPROVEN)
+        elif confidence < self.threshold:
             found.append(f"confidence {confidence:.3f} is under the threshold {self.threshold:.3f}")
         return found
 
@@ -143,6 +150,26 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     smoothing = 1 / (len(labels) + 2)
     losses = [F.cross_entropy(logits / temperature, labels, label_smoothing=smoothing) for temperature in temperatures]
     return float(temperatures[torch.stack(losses).argmin()])
+
+
+def patient_shares(outcomes: Sequence[bool], patients: Sequence[Hashable]) -> list[float]:
+    """For each patient, the share of the outcomes that are true. One patient's slides are right or wrong together."""
+    by_patient = defaultdict(list)
+    for outcome, patient in zip(outcomes, patients, strict=True):
+        by_patient[patient].append(outcome)
+    return [fmean(own) for own in by_patient.values()]
+
+
+def beats_guessing(right: Sequence[float], chance: float) -> bool:
+    """A one-sided binomial test: whether these patients are right more often than a guess that has this `chance`."""
+    if chance >= 1:
+        return False
+    count = len(right)
+    tail = 0.0
+    for hits in range(math.floor(math.fsum(right)), count + 1):
+        log_ways = math.lgamma(count + 1) - math.lgamma(hits + 1) - math.lgamma(count - hits + 1)
+        tail += math.exp(log_ways + hits * math.log(chance) + (count - hits) * math.log1p(-chance))
+    return tail < SIGNIFICANCE
 
 
 class CoveragePoint(NamedTuple):

@@ -70,13 +70,14 @@ def test_bad_slides_do_not_stop_a_cohort(run, cohort):
     assert any("000.jpg" in warning for warning in results["slide-000"]["warnings"])
 
 
-def test_noise_is_unlike_the_training_data_and_other_sizes_are_noted(run, tmp_path):
+def test_noise_is_unlike_the_training_data_and_a_larger_tile_is_cut_up(run, tmp_path):
     for i, side in enumerate((40, 20, 32)):
         Image.fromarray(np.random.default_rng(i).integers(256, size=(side, side, 3), dtype=np.uint8)).save(
             tmp_path / f"{i}.png"
         )
     (result,) = lines(run("sgmt", tmp_path, "--format", "jsonl")[1])
-    assert result["status"] == "uncertain" and "unlike" in result["warnings"][0] and "40x40" in str(result["warnings"])
+    assert result["status"] == "uncertain" and "unlike" in result["warnings"][0]
+    assert result["patches_total"] == 4 + 1 + 1
 
 
 @pytest.mark.parametrize("name", ["out.txt", "out.jsonl", "out.csv", "out.json"])
@@ -119,7 +120,7 @@ def test_slide_files_real_and_generated(run, shared, tmp_path):
     code, out, _ = run("sgmt", shared / "data/slides", tmp_path / "made.tif", "--format", "jsonl")
     cmu, tcga, made = lines(out)
     assert code == 1 and "--mpp" in tcga["error"] and cmu["caption"] and made["caption"]
-    assert "small lesion" in cmu["warnings"][-1] and "--preset whole" in cmu["warnings"][-1]
+    assert any("miss a lesion" in warning and "--preset whole" in warning for warning in cmu["warnings"])
     code, out, _ = run("sgmt", shared / "data/slides", "--mpp", 0.25, "--report", tmp_path / "page.html")
     assert code == 0 and "file's own 0.499" in out and (tmp_path / "page.html").read_text().count('alt="overview"') == 2
 
@@ -130,7 +131,9 @@ def test_photos_with_coco_ids_a_broken_one_and_a_map_for_each_word(run, toy_data
     (tmp_path / "003.png").touch()
     code, out, err = run("ptsn", tmp_path, "--format", "coco", "--report", tmp_path / "page.html")
     results = json.loads(out)
-    assert code == 1 and "003.png" in err and [result["image_id"] for result in results] == [42, "007.png"]
+    assert code == 1 and "003.png" in err and [result["image_id"] for result in results] == [42, "003.png", "007.png"]
+    failure = results.pop(1)
+    assert (failure["status"], failure["caption"]) == ("error", "")
     assert (tmp_path / "page.html").read_text().count("<img") == sum(1 + len(r["caption"].split()) for r in results)
 
 

@@ -37,7 +37,7 @@ def corners(block):
 def trained(tmp_path_factory):
     """A folder with data/, where file names begin with the case's id, and run/."""
     root = tmp_path_factory.mktemp("cases")
-    write_table(root / "data/captions.csv", [("id", "text"), *((case, f"Grade {case[1]}") for case in CASES)])
+    write_table(root / "data/captions.csv", [("id", "text"), *((case, f"Grade {int(case[1]) % 2}") for case in CASES)])
     rng = np.random.default_rng(0)
     for case in CASES:
         for block, size in SIZES.items():
@@ -131,7 +131,7 @@ def test_slide_files_keep_their_tissue_and_their_cached_features(tmp_path, monke
         (tmp_path / "data" / name).parent.mkdir(exist_ok=True)
         write_pyramid(tmp_path / "data" / name, side)
     flags = arguments("sgmt", tmp_path / "data", tmp_path / "run", "--freeze", "backbone", "--patch-size", 32)
-    flags += ["--mpp", "2", "--views", "1"]
+    flags += ["--mpp", "2", "--views", "1", "--min-patients", "1"]
     assert train_sgmt.main([*flags, "--epochs", "1"]) == 0
     assert "2 cases of 3 slides, in 3 slide files" in capsys.readouterr().err
 

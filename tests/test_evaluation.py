@@ -29,7 +29,8 @@ def ids_of(run, part):
 @pytest.fixture(scope="module")
 def bags(tmp_path_factory):
     """Two validation slides are labelled wrongly, and a test slide has a word and a subtype of its own."""
-    folder = write_bags(tmp_path_factory.mktemp("bags"), ["train"] * 12 + ["val"] * 8 + ["test"] * 5, rows=30)
+    parts = ["train"] * 12 + ["val"] * 8 + ["test"] * 5 + ["val"] * 16
+    folder = write_bags(tmp_path_factory.mktemp("bags"), parts, rows=30)
     text = (folder / "captions.csv").read_text()
     for name in ("s12", "s14"):
         text = text.replace(f"{name},benign,val,It is benign", f"{name},carcinoma,val,It is carcinoma")
@@ -51,7 +52,7 @@ def test_doubt_sets_aside_caution_validation_slides_for_each_wrong_one(bags):
     results = model.caption_all(bags / f"features/{name}.npy" for name in ids_of(bags / ".run", "val"))
     confidences = sorted(result.confidence for result in results)
     assert weights(bags / ".run/model.pt", "doubt")["threshold"] == pytest.approx(confidences[2 * 2], abs=1e-4)
-    assert lines((bags / ".run/log.jsonl").read_text())[-1]["val_subtype"] == 6 / 8
+    assert lines((bags / ".run/log.jsonl").read_text())[-1]["val_subtype"] == pytest.approx(22 / 24)
 
 
 def test_the_reported_figures_are_those_of_the_saved_model(bags):

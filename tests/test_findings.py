@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data.clauses import Usage, clauses_of, written
-from data.findings import enough_patients, findings, shared_words_only
+from data.findings import findings
+from data.patients import link_patients
+from data.privacy import SharedWords, enough_patients, sentences
 from data.tables import SlideRow, read_slide_table
 from data.vocab import Vocab
 from engine.labels import label_slides
@@ -64,7 +66,8 @@ def hospital(language, count=90):
 
 
 def kept_of(rows, **options):
-    options = {"cut": True, "private": True, "least": None, "seed": 0} | options
+    options = {"cut": True, "least": None, "seed": 0} | options
+    rows = link_patients(rows, files={})
     texts = choose_texts(rows, rows, **options)
     return [row.text for row in texts.applied(rows)], texts.kind
 
@@ -95,8 +98,8 @@ def test_without_names_the_kinds_are_still_told_apart_and_no_negation_is_lost(la
 
 def test_a_scans_stops_in_mid_phrase_are_mended_and_true_ones_stay():
     usage = Usage(["Squamous cell carcinoma with necrosis. Margins free."] * 12 + ["Squamous cell. carcinoma."])
-    sentences = usage.sentences("Squamous cell. carcinoma with. necrosis. Margins free.")
-    assert [written(one) for one in sentences] == ["Squamous cell carcinoma with necrosis.", "Margins free."]
+    mended = usage.sentences("Squamous cell. carcinoma with. necrosis. Margins free.")
+    assert [written(one) for one in mended] == ["Squamous cell carcinoma with necrosis.", "Margins free."]
 
 
 def test_a_caption_loses_its_sizes_and_identifiers_but_not_its_grade():
@@ -118,12 +121,12 @@ def test_chinese_reports_are_cut_too():
 @pytest.mark.parametrize("table", ["colon_biopsies", "patchgastric"])
 def test_short_captions_pass_unchanged(shared, table):
     rows = read_slide_table(shared / "data" / table / "captions.csv", lambda _: None)
-    assert kept_of(rows, private=False) == ([row.text for row in rows], CAPTIONS)
+    assert kept_of(rows, least=1) == ([row.text for row in rows], CAPTIONS)
 
 
 def test_full_reports_stay_whole_but_for_what_few_patients_have():
     rows = hospital(ENGLISH)
-    assert kept_of(rows, cut=False, private=False) == ([row.text for row in rows], REPORTS)
+    assert kept_of(rows, cut=False, least=1) == ([row.text for row in rows], REPORTS)
     for text in kept_of(rows, cut=False)[0]:
         assert "all submitted in one cassette" in text and not re.search(r"Mc|\d{4}|Patient", text)
 
@@ -157,7 +160,10 @@ def test_every_word_that_is_kept_is_one_that_enough_patients_use(texts, least):
         return {token.strip().lower() for token in tokens if token[-1].isalnum()}
 
     rows = [SlideRow(str(i), text) for i, text in enumerate(texts)]
-    for kept in shared_words_only({row.id: row.text for row in rows}, rows, least).values():
+    for text in texts:
+        kept = SharedWords(rows, least).sentences_of(text)
+        assert "".join(sentences(text)) == text
+        assert {one.strip() for one in sentences(kept) if kept} <= {one.strip() for one in sentences(text)}
         assert all(sum(word in words(text) for text in texts) >= least for word in words(kept))
 
 

@@ -7,8 +7,9 @@ from toys import lines, same, weights
 
 from engine.cache import BLOCK, FeatureCache
 from engine.console import guarded
-from engine.devices import World, pick_device
+from engine.devices import World
 from engine.fit import Stage, fit
+from engine.gpus import pick_device
 from engine.run import Run, open_run
 
 CPU = World(torch.device("cpu"))

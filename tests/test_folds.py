@@ -134,7 +134,7 @@ def test_a_split_column_wins_over_groups():
     cells = [("A", "P", "train"), ("A", "P", None), ("A", "Q", "test"), ("B", "R", "val"), ("B", "S", None)]
     parts, notices = split(table({"group": group, "patient": who, "split": part} for group, who, part in cells))
     assert list(parts.values()) == ["train", "train", "test", "val", "val"]
-    assert "1 groups in two parts, which flatters scores: A" in notices and "patients in two" not in notices
+    assert "1 groups in two parts, so not all are unseen: A" in notices and "patients in two" not in notices
 
 
 def test_validation_is_carved_from_a_given_training_part_by_group():

@@ -45,7 +45,7 @@ def calibrated(toy_data, tmp_path_factory):
 
     flags = ["--preset", "demo", "--init", PINNED / "ptsn.pt", "--epochs", 0, "--scst-epochs", 0, "--word-bonus", 0.5]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(photo_evaluate, "are_right", lambda captions, *_: [i >= 2 for i in range(len(captions))])
+        patch.setattr(photo_evaluate, "are_right", lambda captions, *_: [i >= 1 for i in range(len(captions))])
         assert train_ptsn.main([str(part) for part in (*flags, "--data", data, "--out", out, "--cache", out)]) == 0
     return out / "model.pt", [photo.path for photo in read_photo_set(data, 0, print) if photo.split == "val"]
 
@@ -58,10 +58,10 @@ def test_confidence_is_a_tokens_mean_probability_and_the_least_sure_are_set_asid
         expected = math.exp(log_probability(path, photo, result.caption) / tokens)
         assert result.confidence == pytest.approx(expected, abs=2e-3)
 
-    # Two are wrong, so three are set aside. The fourth lies on the threshold, where rounding decides.
+    # One is wrong, so two are set aside. The third lies on the threshold, where rounding decides.
     doubted = [result for result in results if "under the threshold" in str(result.warnings)]
     others = [result for result in results if result not in doubted]
-    assert len(doubted) in (3, 4) and {result.status for result in doubted} == {"uncertain"}
+    assert len(doubted) in (2, 3) and {result.status for result in doubted} == {"uncertain"}
     assert max(result.confidence for result in doubted) <= min(result.confidence for result in others)
 
 
@@ -103,7 +103,7 @@ def test_graphs_give_what_the_plain_search_gives(calibrated):
     """Without a GPU nothing is replayed, but the results still travel as one tensor."""
     path, val = calibrated
     model = plaincap.load(path)
-    inputs = model.gather(val, caption.Options())
+    inputs = caption.inputs_at(val, model, caption.Options())
     plain, joined = (list(model.outcomes(inputs, caption.Options(n_best=3, graphs=on))) for on in (False, True))
     assert plain == joined
 

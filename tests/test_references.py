@@ -124,14 +124,13 @@ RESULTS = [
 @pytest.mark.parametrize("form", ["text", "jsonl", "csv", "coco"])
 def test_each_of_our_formats_comes_back(tmp_path, form):
     with open_results(tmp_path / "out", form, "") as results:
+        results.begin()
         for result in RESULTS:
             results.write(result)
 
-    held = {"coco": 1, "text": 2, "csv": 3, "jsonl": 4}[form]  # how many of SavedResult's fields
+    held = {"coco": 2, "text": 2, "csv": 3, "jsonl": 4}[form]  # how many of SavedResult's fields
     fields = ["caption", "status", "subtype", "probabilities"][:held]
     expected = {result["id"]: SavedResult(*map(result.get, fields)) for result in RESULTS}
-    if form == "coco":
-        del expected["c"]
     assert read_results(tmp_path / "out") == expected
 
 

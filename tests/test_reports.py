@@ -15,7 +15,8 @@ from toys import write_table
 import plaincap
 import train_sgmt
 from data.vocab import Vocab
-from engine.wording import confirmed_details, faults_of, stating
+from engine.status import faults_of
+from engine.wording import confirmed_details, stating
 from metrics.diagnosis import learn_rule
 from nets import probe
 from nets.checkpoint import load_checkpoint
@@ -115,10 +116,9 @@ def test_the_nearest_training_slide_has_the_test_slides_subtype(run):
     assert read(run, "scores.json")["systems"]["nearest training slide"]["diagnosis_accuracy"] == 1
 
 
-def test_another_preset_warns_of_identifiers_and_gives_long_reports_a_window(tmp_path, capsys):
-    rows = [replace(row, text=row.text * 3) for row in hospital(ENGLISH, 15)]
+def test_another_preset_gives_long_reports_a_window(tmp_path):
+    rows = [replace(row, text=f"{row.text} " * 5) for row in hospital(ENGLISH, 15)]
     out = train(write_export(tmp_path, rows), tmp_path / "run", "--preset", "fast", "--epochs", 1, "--votes", 1)
-    assert re.search(r"words like identifiers or dates \(.*S2\d-400", capsys.readouterr().err)
     saved = torch.load(out / "model.pt")
     assert saved["config"]["window"] > 0 and saved["plaincap_format"] == 2
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from pyramids import write_pyramid
+from pyramids import texture, write_pyramid
 from toys import arguments, lines, same, weights, write_bags, write_table
 
 import caption
@@ -87,7 +87,7 @@ def test_a_resumed_photo_run_needs_neither_its_word_vectors_nor_its_tree_again(t
 def test_a_resumed_slide_run_does_not_search_for_tissue_again(tmp_path, monkeypatch):
     write_table(tmp_path / "data/captions.csv", [("id", "text"), *((f"s{i}", "Tissue.") for i in range(4))])
     for i in range(4):
-        write_pyramid(tmp_path / f"data/s{i}.tif", 2560)
+        write_pyramid(tmp_path / f"data/s{i}.tif", 2560, tissue=texture(seed=i))
     flags = ["--patch-size", 48, "--mpp", 1, "--schedule", "constant"]
     assert train("sgmt", tmp_path / "data", tmp_path / "whole", *flags) == 0
     assert train("sgmt", tmp_path / "data", tmp_path / "run", *flags, "--epochs", 1) == 0
@@ -154,18 +154,18 @@ def test_weights_outlive_a_failure_after_training(toy_data, toy_runs, tmp_path, 
 
 
 def test_a_patch_that_was_unreadable_once_gets_into_the_cache_later(toy_data, tmp_path, monkeypatch):
-    read_patch = data.bags.read_patch
+    open_image = data.bags.open_image
 
     def flaky(path, *args):
         if path.endswith("slide-004/001.jpg"):
             raise OSError(f"{path}: the network share is down")
-        return read_patch(path, *args)
+        return open_image(path, *args)
 
     def gaps():
         return sum(np.isnan(np.load(block)[:, 0, 0]).sum() for block in (tmp_path / "cache").glob("*/*.npy"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(data.bags, "read_patch", flaky)
+        patch.setattr(data.bags, "open_image", flaky)
         assert train("sgmt", toy_data["sgmt"], tmp_path / "first", "--freeze", "backbone") == 0
         written = {block: block.stat().st_mtime_ns for block in (tmp_path / "cache").glob("*/*.npy")}
         assert train("sgmt", toy_data["sgmt"], tmp_path / "second", "--freeze", "backbone") == 0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from pyramids import write_pyramid
+from pyramids import texture, write_pyramid
 from toys import arguments, lines, same, weights, write_table
 
 import caption
@@ -139,9 +139,8 @@ def test_slide_files_train_with_one_search_for_tissue_each(tmp_path, monkeypatch
     searched, tissue = [], Slide.tissue
     monkeypatch.setattr(Slide, "tissue", lambda self: searched.append(1) or tissue(self))
     write_table(tmp_path / "data/captions.csv", [("id", "text"), *((f"s{i}", "Tissue.") for i in range(4))])
-    write_pyramid(tmp_path / "data/s0.tif", 2560)
-    for i in (1, 2, 3):
-        shutil.copy(tmp_path / "data/s0.tif", tmp_path / f"data/s{i}.tif")
+    for i in range(4):
+        write_pyramid(tmp_path / f"data/s{i}.tif", 2560, tissue=texture(seed=i))
     assert train("sgmt", tmp_path / "data", tmp_path / "run", "--patch-size", 48, "--mpp", 1) == 0
     assert len(searched) == 4
     assert weights(tmp_path / "run/model.pt", "preprocessing") == {"size": 48, "mpp": 1, "views": 8}

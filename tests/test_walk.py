@@ -16,7 +16,7 @@ from pyramids import write_pyramid
 from toys import write_table
 
 import plaincap
-from data import finder, kinds
+from data import kinds, nearby_tables
 from data.finder import SlideFinder
 from data.ids import Closeness, Ids
 from data.inputs import find_slides
@@ -245,7 +245,7 @@ def test_many_folders_read_the_table_once_and_a_folder_of_patches_opens_one(tmp_
     write_table(tmp_path / "captions.csv", [("id", "text"), *((name, "A") for name in ids)])
     put(tmp_path, [f"{name}/{i}.png" for name in ids for i in range(5)])
     calls = []
-    for module, name in ((finder, "read_captioned_cases"), (kinds, "image_size")):
+    for module, name in ((nearby_tables, "read_captioned_cases"), (kinds, "image_size")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda path, real=real, name=name: calls.append(name) or real(path))
     assert [one.sources[0].id for one in SlideFinder("auto", 8).find([tmp_path / name for name in ids])] == ids

@@ -1,0 +1,132 @@
+"""Which caption table, if any, has a say in how a folder is read for captioning.
+
+It is the nearest in or above the folder, if it is about that folder. Another study's table can have ids that happen to
+begin these files' names, and would then merge or split patients.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .cases import CaseTable, read_captioned_cases
+from .ids import Closeness, Ids
+from .images import listing
+from .slides import DEPTH, TABLE_NAMES, folders_below
+from .sources import Found, slides_in
+from .tiles import are_numbers
+from .walk import CONTAINERS
+
+MOST = 0.75  # of a table's ids must have files,
+LONG_ID = 8  # unless the ids have this many characters, and cannot match by chance
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What captioning uses of one."""
+
+    ids: Ids
+    bag_of: dict[str, str]  # see cases_of
+    rows_of: dict[str, list[str]]  # the reverse: a case -> the ids of its rows
+    path: Path | None  # where it lies, if it was found there and not named
+
+    @classmethod
+    def of(cls, cases: CaseTable, path: Path | None = None) -> "Table":
+        rows_of = defaultdict(list)
+        for row, case in cases.bag_of.items():
+            rows_of[case].append(row)
+        return cls(Ids(cases.ids), cases.bag_of, dict(rows_of), path)
+
+
+NO_TABLE = Table.of(CaseTable([], {}))
+
+
+class NearbyTables:
+    """Reads each table once, and judges each folder once."""
+
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self.notice = notice
+        self.table_for = cache(self._table_for)
+        self.table_in = cache(self._table_in)
+        self.is_about = cache(self._is_about)
+        self.slides_below = cache(_slides_below)
+
+    def _table_for(self, name: str) -> Table:
+        folder = Path(os.path.abspath(name))
+        homes = [folder, *folder.parents][: DEPTH + 1]  # from which training would look into this folder
+        table = next(filter(None, map(self.table_in, homes)), None)
+        if table is None or table.path is None:
+            return NO_TABLE
+
+        # A table is about its own folder, about features/ and the like, and about the folders of its ids.
+        parts = folder.relative_to(table.path.parent).parts
+        depth = next((i for i, part in enumerate(parts) if part.lower() not in CONTAINERS), None)
+        if depth is None or _has_id(parts[depth], table.ids):
+            return table
+
+        # Any other folder must show it. Where no name has an id, the table would change nothing.
+        names = [*parts, *(listing(folder) if os.access(folder, os.R_OK) else ())]
+        if any(_has_id(name, table.ids) for name in names) and self.is_about(table, parts[: depth + 1]):
+            return table
+        return NO_TABLE
+
+    def _table_in(self, folder: Path) -> Table | None:
+        for path in (folder / name for name in TABLE_NAMES):
+            try:
+                if os.path.isfile(path):
+                    return Table.of(read_captioned_cases(path), path)
+            except (ValueError, OSError) as error:
+                self.notice(f"slides go by their own names, as the table near them cannot be read: {error}")
+        return None
+
+    def _is_about(self, table: Table, branch: tuple[str, ...]) -> bool:
+        """Whether the slides in the folder `branch`, below the table's, are the table's own."""
+        assert table.path is not None
+        folder = table.path.parent.joinpath(*branch)
+        slides = self.slides_below(table)
+        inside = [one for one in slides if Path(one.path).is_relative_to(folder)]
+        matched = [one for one in inside if one.match]
+        if not matched:
+            return False
+
+        # They are not if the table has other files for these ids,
+        elsewhere = defaultdict(list)
+        for one in set(slides).difference(inside):
+            elsewhere[one.match and one.match.id].append(one)
+        doubled = [one for one in matched if one.match and any(_doubles(x, one) for x in elsewhere[one.match.id])]
+
+        # or if the names may match by chance: only some of the ids do, or only some of the files named like 1_0.jpg.
+        some_ids = len({one.match.id for one in slides if one.match}) < MOST * len(table.ids)
+        are_numbered = are_numbers([os.path.basename(one.path) for one in matched])
+        some_files = are_numbered and len(matched) < MOST * len(inside)
+        are_long = all(one.match and len(one.match.id) >= LONG_ID for one in matched)
+        if 2 * len(doubled) < len(matched) and (are_long or not (some_ids or some_files)):
+            return True
+        self.notice(f"{table.path} seems to be about other slides than those in {folder}; --cases would apply it")
+        return False
+
+
+def _has_id(name: str, ids: Ids) -> bool:
+    with suppress(ValueError):  # it has two, which is said in its turn
+        return ids.match(name) is not None
+    return True
+
+
+def _slides_below(table: Table) -> list[Found]:
+    """All that training on the table would look at."""
+    assert table.path is not None
+    slides = []
+    for folder in folders_below(str(table.path.parent), table.ids, left_out=[]):
+        with suppress(ValueError, OSError):  # if this folder is captioned, that says what is wrong
+            slides += slides_in(folder, table.ids, "listed")
+    return slides
+
+
+def _doubles(other: Found, slide: Found) -> bool:
+    """Of two slides with one id: whether the `other` would do as well. Two slides of one case are both needed."""
+    if other.source.kind != slide.source.kind or other.closeness > slide.closeness:
+        return False
+    return other.closeness != Closeness.PART or other.source.id == slide.source.id
