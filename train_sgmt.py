@@ -3,7 +3,7 @@
 python train_sgmt.py                                     the demo, on drawn slides
 python train_sgmt.py --data biopsies/ --preset whole     every patch and a foundation encoder: for your own slides
 python train_sgmt.py --data biopsies/ --preset fast      random patches and a frozen ResNet-18
-python train_sgmt.py --data gastric/                     the paper's recipe, for a GPU
+python train_sgmt.py --data gastric/                     the paper's recipe, for a GPU; exact with --min-patients 1
 python train_sgmt.py --data biopsies/ --preset whole --group site --folds 5      cross-validation by site
 
 A slide is a bag: its patches, in no order. A vote is one random draw of patches from it, and the caption that it gives.

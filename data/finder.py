@@ -14,7 +14,20 @@ from .holdings import Holding, but_for, check_exists
 from .ids import Closeness, Ids, slide_name
 from .kinds import LARGEST_PATCH, UNREAD_PICTURES, dicom_series, file_kind, is_dicom, largest_lone_patch, why_unread
 from .nearby_tables import NO_TABLE, NearbyTables, Table
-from .sources import IS_TWIN, KINDS, Case, Found, Source, Twins, closest, loose_matches, slides_in, with_id
+from .sources import (
+    IS_TWIN,
+    KINDS,
+    Case,
+    Found,
+    Source,
+    Twins,
+    closest,
+    loose_matches,
+    missing_from,
+    slides_in,
+    slides_of,
+    with_id,
+)
 from .walk import CONTAINERS, IS_PREVIEW, Folder, LeftOut, drop_pictures_of_slides, is_preview, name_left_out, walk
 
 NO_CASES = "none"  # for --cases: every slide by itself
@@ -57,6 +70,7 @@ class SlideFinder:
         self.left_out: list[LeftOut] = []
         self._nearby = NearbyTables(notice)
         self._lost: dict[str, list[Found]] = defaultdict(list)  # by id, the slides in formats that are not read
+        self._nested: dict[str, list[str]] = defaultdict(list)  # by a slide's folder, those of patches below it
         self._slides_beside = cache(self._list_slides)
         self._twins = Twins()
 
@@ -88,8 +102,17 @@ class SlideFinder:
         else:
             for slide in slides:
                 slide.holding.sources.append(slide.found.source)
+        for holding in holdings:
+            holding.sources = [self._lacking_nested(source) for source in holding.sources]
         name_left_out(self.left_out, self.notice)
         return holdings
+
+    def _lacking_nested(self, source: Source) -> Source:
+        """The patches in a folder below a slide's own are not read, and may be the rest of it."""
+        slides = slides_of(source)
+        homes = [os.path.dirname(slide.files[0]) for slide in slides if slide.kind == "patches" and slide.files]
+        nested = [folder for home in homes for folder in self._nested.get(home, ())]
+        return Case.of(source.id, slides, [*missing_from(source), *nested]) if nested else source
 
     def _walk(self, path: Path) -> _Walk:
         table = self._table_for(str(path))
@@ -157,23 +180,24 @@ class SlideFinder:
     def _slides_in(self, folders: list[Folder], holding: Holding, left_out: list[LeftOut]) -> list[_Slide]:
         """In the order of their paths."""
         slides = []
-        slide_folders: set[str] = set()  # the subfolders that are one slide's patches, and those below them
+        slide_folders: dict[str, str] = {}  # each subfolder of one slide's patches, and each below it -> that subfolder
         for folder in folders:
             table = self._table_for(folder.path)
             if folder.is_empty and folder.parts and not is_preview(folder.name):
                 source = Source(folder.name, "patches", [])  # it fails in its turn
                 slides.append(_Slide(Found(source, folder.path, ()), NO_TABLE, holding, is_named=False))
 
-            is_in_slide = os.path.dirname(folder.path) in slide_folders
-            if is_in_slide:
-                slide_folders.add(folder.path)
+            outer = slide_folders.get(os.path.dirname(folder.path))
+            if outer:
+                slide_folders[folder.path] = outer
             for found in self._own_slides(folder, table):
                 is_patch_folder = found.path == folder.path and found.source.kind == "patches" and bool(folder.parts)
-                if is_patch_folder and is_in_slide and not (found.match and found.closeness != Closeness.PART):
+                if is_patch_folder and outer and not (found.match and found.closeness != Closeness.PART):
                     left_out += found.left_out(IS_NESTED)
+                    self._nested[outer].append(folder.path)
                     continue
                 if is_patch_folder and folder.name.lower() not in CONTAINERS:
-                    slide_folders.add(folder.path)
+                    slide_folders[folder.path] = folder.path
                 slides.append(_Slide(found, table, holding, is_named=False))
         return sorted(slides, key=lambda slide: slide.found.path.split(os.sep))
 

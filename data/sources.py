@@ -42,6 +42,10 @@ def slides_of(source: Source) -> list[Source]:
     return source.slides if isinstance(source, Case) else [source]
 
 
+def missing_from(source: Source) -> list[str]:
+    return source.missing if isinstance(source, Case) else []
+
+
 def renamed(source: Source, id: str) -> Source:
     return Case.of(id, source.slides, source.missing) if isinstance(source, Case) else source._replace(id=id)
 

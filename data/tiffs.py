@@ -240,10 +240,13 @@ class OwnPixels(Scan):
         self.levels = {level: TiledTiff(scan.path, [tags]) for level, tags in own.items()}
 
     def region(self, x: int, y: int, level: int, size: tuple[int, int]) -> Image.Image:
-        if level not in self.levels:
-            return self.scan.region(x, y, level, size)
-        downsample = self.downsamples[level]
-        return self.levels[level].region(round(x / downsample), round(y / downsample), 0, size)
+        # OpenSlide reads it too: it refuses a damaged JPEG that Pillow would decode, and may fill an empty tile.
+        region = self.scan.region(x, y, level, size)
+        if level in self.levels:
+            downsample = self.downsamples[level]
+            own = self.levels[level].region(round(x / downsample), round(y / downsample), 0, size)
+            region.paste(own, mask=own)
+        return region
 
     def close(self) -> None:
         for scan in (self.scan, *self.levels.values()):
@@ -257,9 +260,6 @@ def with_own_pixels(scan: Scan) -> Scan:
     own: dict[int, Tags] = {}
     for tags in directories(scan.path):
         if not _is_tiled_rgb(tags) or tags.get(tiff.COMPRESSION) not in PLAIN_COMPRESSIONS:
-            continue
-        # In Aperio's files an empty tile is an encoder's fault, and does not mean that nothing was scanned there.
-        if scan.vendor == "aperio" and not np.all(tags.get(tiff.TILEBYTECOUNTS)):
             continue
         own |= {level: tags for level in scan.interpolated if scan.slide.level_dimensions[level] == size_of(tags)}
     return OwnPixels(scan, own)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from plaincap.data.sources import Case, Source, slides_of
+from plaincap.data.sources import Source, missing_from, slides_of
 
 from .files import content_digest, digest, file_digest, size_of
 
@@ -39,8 +39,7 @@ class Origin:
             content = content_digest(files)
             changed = "unreadable"
         slides = {slide.id: os.path.abspath(slide.files[0]) for slide in slides_of(source) if slide.files}
-        missing = source.missing if isinstance(source, Case) else []
-        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing)
+        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing_from(source))
 
     def lacks_slides_of(self, earlier: "Origin") -> bool:
         """Whether a result made now would leave out a slide that `earlier` had, as in another part of one case."""

@@ -126,8 +126,8 @@ class Results:
         if not new_slides:
             return
         self.refused[name] = (
-            f"{name}: {self.path} has a result from other slides of this case, which stays, and {examples(new_slides)} "
-            "are not captioned; give all of the case's slides in one call"
+            f"{name}: {self.path} has a result from other slides of this case, which stays, and it lacks "
+            f"{examples(new_slides)}; give all of the case's slides in one call"
         )
         fields = self.writer.read(self.rows[self.writer.key(name)].line)
         if fields["status"] == "ok":

@@ -116,9 +116,9 @@ class Run:
         for partial in self.folder.glob(".*.partial"):  # left by a kill
             if partial.name[1:].rsplit(".", 2)[0] in RUN_FILES:
                 partial.unlink()
+        self.write_json("run.json", self.record)  # first, as it shows the other files to be ours
         if new or not (self.folder / "fingerprint.json").exists():
             self.write("fingerprint.json", json.dumps(self.fingerprint.items()))
-        self.write_json("run.json", self.record)
 
     def _check_fixed(self, before: dict[str, Any]) -> None:
         for key, now in self.record["fixed"].items():

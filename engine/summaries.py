@@ -118,7 +118,7 @@ def report_photos(
     captions = {system: [by_id.get(name, "") for name in test] for system, by_id in systems.items()}
     references = [list(photo.captions) for photo in test.values()]
     training = [text for photo in photos if photo.split == "train" for text in photo.captions]
-    scores: Scores = dict(summary(captions, references, training, notice))
+    scores: Scores = dict(summary(captions, references, training, notice, [photo.patient for photo in test.values()]))
     scores |= _about_the_split(photos, {photo.id: photo.split for photo in photos}, failed)
 
     image_ids = [photo.id if photo.coco_id is None else photo.coco_id for photo in test.values()]

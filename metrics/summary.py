@@ -121,13 +121,17 @@ def fixed_captions(training: Sequence[str], count: int) -> dict[str, list[str]]:
 
 
 def summary(
-    systems: dict[str, list[str]], references: list[list[str]], training: list[str], notice: Callable[[str], None]
+    systems: dict[str, list[str]],
+    references: list[list[str]],
+    training: list[str],
+    notice: Callable[[str], None],
+    groups: Sequence[str | None] | None = None,
 ) -> dict[str, Any]:
     """The scores of systems["model"], and under "systems" all of them beside the baselines of one fixed caption."""
     if not references:
         return {}
     systems = systems | fixed_captions(training, len(references))
-    return headline(scoreboard(systems, references, training, notice))
+    return headline(scoreboard(systems, references, training, notice, groups=groups))
 
 
 def blindness(systems: Mapping[str, Any], items: int) -> str | None:

@@ -73,6 +73,13 @@ def test_patches_in_a_format_that_is_not_read_count_as_lost(pixels, tmp_path):
     assert (result.status, result.patches_used, result.patches_total) == ("uncertain", 4, 6)
 
 
+def test_patches_in_a_folder_below_a_slides_own_count_as_lost(pixels, tmp_path):
+    patches(tmp_path / "plain", 4)
+    patches(patches(tmp_path / "slide", 4) / "tumour", 2)
+    plain, slide = pixels.caption_all(tmp_path)
+    assert (plain.status, slide.status) == ("ok", "uncertain") and slide.warnings[0].endswith("tumour")
+
+
 @pytest.mark.parametrize("size", [(96, 96), (70, 40), (33, 100)])
 def test_a_large_tile_is_cut_up_so_that_every_pixel_is_read(tmp_path, size):
     from data.bags import PatchFiles
@@ -295,6 +302,16 @@ def test_a_level_whose_downsample_is_not_whole_gives_its_own_pixels(tmp_path, na
         for x, y in places.tolist():
             left, top = (round(at / ((1027 / 514 + 771 / 386) / 2)) for at in (x, y))
             assert np.array_equal(slide.read(x, y), level[top : top + 64, left : left + 64])
+
+
+def test_a_damaged_tile_of_such_a_level_is_an_error(tmp_path):
+    path = write_slide(tmp_path / "a.svs", texture((1027, 771)), 0.25, downsamples=(1, 2), jpeg=True)
+    with tifffile.TiffFile(path) as file:
+        start = file.pages[1].dataoffsets[1] + 2000
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + b"\xff\xd9" * 50 + content[start + 100 :])
+    with Slide(open_scan(path), 64, 0.5) as slide, pytest.raises(ValueError, match="damaged"):
+        slide.read(512, 256)
 
 
 def test_real_slides_keep_their_sharpness_and_lose_only_slight_tissue(shared):
