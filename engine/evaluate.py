@@ -41,6 +41,10 @@ TYPICAL_SLIDES = 5_000
 MEAN_PATCHES = 32  # give a slide's mean feature
 
 
+class UnreadablePart(ValueError):
+    """No slide of a part of the split can be read."""
+
+
 class _Measured(NamedTuple):
     ballot: Ballot
     distance: float  # from the training patches
@@ -296,7 +300,7 @@ class Examiner:
         pairs = zip(slides, outcomes, strict=True)
         kept = [(slide, outcome) for slide, outcome in pairs if not isinstance(outcome, Exception)]
         if slides and not kept:
-            raise ValueError(f"{outcomes[0]}. No other slide of its part can be read; mend them, and run again")
+            raise UnreadablePart(f"{outcomes[0]}. No other slide of its part can be read; mend them, and run again")
         return kept
 
 

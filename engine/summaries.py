@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from plaincap.nets.whole import WholeSGMT
 
 from .cohort import Slide
 from .console import USER_ERRORS, notice
-from .evaluate import Examiner
+from .evaluate import Examiner, UnreadablePart
 from .evidence import mosaic
 from .fit import LogRow
 from .records import Result
@@ -47,10 +48,12 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
     """All ranks must call this together."""
     checkpoint = examiner.checkpoint
     test = parts["test"]
-    judged = {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
+    judged: dict[str, Result] = {}
+    with suppress(UnreadablePart):  # each slide has been named
+        judged = {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
     readable = [slide for slide in test if slide.row.id in judged]
     sweep = _patch_limits(examiner, readable)
-    nearest = examiner.nearest(readable, parts["train"]) if test else {}
+    nearest = examiner.nearest(readable, parts["train"]) if readable else {}
     run.faults.share()
     if run.world.rank > 0:
         return

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from pyramids import texture
-from toys import arguments, lines, write_bags, write_table
+from toys import arguments, launch, lines, write_bags, write_table
 
 import caption
 import plaincap
@@ -138,6 +138,13 @@ def test_a_stopped_runs_output_is_not_scored_until_it_is_finished(cohort, tmp_pa
     # The slide that stopped it is deleted, and then counts as a failure.
     (cohort / "s3.npy").unlink()
     assert run(cohort, "--output", tmp_path / file) == 0 and score.main(scoring) == 1
+
+
+def test_two_ranks_check_a_renamed_output_together(cohort, tmp_path):
+    assert run(cohort / "s0.npy", cohort / "s1.npy", "--output", tmp_path / "out.jsonl") == 0
+    renamed = (tmp_path / "out.jsonl").rename(tmp_path / "final.jsonl")
+    launch("caption.py", cohort, "--checkpoint", WHOLE, "--output", renamed, ranks=2)
+    assert [result["id"] for result in lines(renamed.read_text())] == ["s0", "s1", "s2", "s3"]
 
 
 def test_a_released_output_that_dropped_its_failures_is_not_scored(capsys):

@@ -196,6 +196,14 @@ def test_an_unreadable_test_slide_counts_as_wrong_in_the_run_and_in_score_py(tmp
     assert read(tmp_path / "run/scores.json")["clinical"]["head_accuracy"] == 1
 
 
+def test_a_run_whose_only_test_slide_is_unreadable_scores_nothing(tmp_path):
+    data = write_bags(tmp_path / "data", ["train"] * 6 + ["val"] * 2 + ["test"], rows=8)
+    (data / "features/s08.npy").write_bytes(b"")
+    assert train("sgmt", data) == 0
+    scores = read(tmp_path / "run/scores.json")
+    assert (scores["test_items"], scores["ROUGE_L"], scores["clinical"]["head_accuracy"]) == (1, 0, 0)
+
+
 @pytest.mark.parametrize(("kind", "frozen"), [("ptsn", []), ("sgmt", ["--freeze", "backbone"])])
 def test_an_unreadable_test_picture_counts_as_wrong(toy_data, toy_runs, tmp_path, kind, frozen):
     data = shutil.copytree(toy_data[kind], tmp_path / "data")
