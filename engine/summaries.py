@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -53,7 +54,13 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
         judged = {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
     readable = [slide for slide in test if slide.row.id in judged]
     sweep = _patch_limits(examiner, readable)
-    nearest = examiner.nearest(readable, parts["train"]) if readable else {}
+
+    # The baselines' texts are of the references' kind. Without their rare sentences they would be easier to beat.
+    any_is_cut = any(slide.report and slide.report != slide.row.text for slide in test)
+    train = parts["train"]
+    if not any_is_cut:
+        train = [replace(slide, row=replace(slide.row, text=slide.report)) for slide in train]
+    nearest = examiner.nearest(readable, train) if readable else {}
     run.faults.share()
     if run.world.rank > 0:
         return
@@ -66,13 +73,12 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
 
     # Say which split and which texts these are.
     split = {slide.row.id: part for part, slides in parts.items() for slide in slides}
-    any_is_cut = any(slide.report and slide.report != slide.row.text for slide in test)
     scores: Scores = {"references": FINDINGS if any_is_cut else checkpoint.about.get("text", CAPTIONS)}
     failed = [row.id for row in rows if judged[row.id].status == "error"]
     scores |= _about_the_split([slide.row for slides in parts.values() for slide in slides], split, failed)
 
     # Score the model beside the baselines.
-    training = [slide.row for slide in parts["train"]]
+    training = [slide.row for slide in train]
     tested = tested_slides(checkpoint.rule, results, rows, training, [nearest.get(row.id, "") for row in rows])
     if run.record.get("fixed", {}).get("folds"):
         run.write_json(TESTED_FILE, tested)

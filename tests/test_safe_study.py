@@ -73,6 +73,13 @@ def test_no_name_or_number_reaches_the_model_and_the_references_keep_theirs(tmp_
         assert tested and all(row["text"] == row["original"] for row in tested)
 
 
+def test_the_baselines_keep_the_sentences_that_the_model_may_not_learn(tmp_path):
+    rows = [(f"s{i}", "Polyp", "Long crypts. Seen in 2019 by us.") for i in range(12)]
+    assert train("sgmt", cohort(tmp_path / "data", ("id", "subtype", "text"), rows)) == 0
+    systems = read(tmp_path / "run/scores.json")["systems"]
+    assert [name for name, system in systems.items() if system["exact"] < 1] == ["model"]
+
+
 def test_min_patients_1_learns_every_word_and_a_text_with_nothing_left_teaches_its_subtype(tmp_path):
     rows = [(f"s{i}", FINDINGS[i % 2][0], f"Crypts of {name} in 2019.") for i, name in enumerate(NAMES)]
     data = cohort(tmp_path / "data", ("id", "subtype", "text"), rows)
