@@ -13,7 +13,7 @@ from .cases import read_cases
 from .holdings import Holding, but_for, check_exists
 from .ids import Closeness, Ids, slide_name
 from .kinds import LARGEST_PATCH, UNREAD_PICTURES, dicom_series, file_kind, is_dicom, largest_lone_patch, why_unread
-from .nearby_tables import NO_TABLE, NearbyTables, Table
+from .nearby_tables import NO_TABLE, NearbyTables, Table, has_id
 from .sources import (
     IS_TWIN,
     KINDS,
@@ -122,9 +122,7 @@ class SlideFinder:
         return _Walk(walk(str(path), table.ids, left_out), left_out)
 
     def _has_id(self, folder: Folder) -> bool:
-        with suppress(ValueError):  # it has two, which is said in its turn
-            return self._table_for(folder.path).ids.match(folder.name, folder.path) is not None
-        return True
+        return has_id(folder.name, self._table_for(folder.path).ids, folder.path)
 
     def _slides_at(self, path: Path, walked: _Walk, holding: Holding) -> list[_Slide]:
         left_out = list(walked.left_out)

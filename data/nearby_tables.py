@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from .cases import CaseTable, read_captioned_cases
 from .ids import Closeness, Ids
@@ -44,6 +45,13 @@ class Table:
 NO_TABLE = Table.of(CaseTable([], {}))
 
 
+class _Below(NamedTuple):
+    """All the slides that training on a table would look at."""
+
+    by_branch: dict[tuple[str, ...], list[Found]]  # see _branch
+    by_id: dict[str, list[Found]]  # those that have one
+
+
 class NearbyTables:
     """Reads each table once, and judges each folder once."""
 
@@ -63,13 +71,13 @@ class NearbyTables:
 
         # A table is about its own folder, about features/ and the like, and about the folders of its ids.
         parts = folder.relative_to(table.path.parent).parts
-        depth = next((i for i, part in enumerate(parts) if part.lower() not in CONTAINERS), None)
-        if depth is None or _has_id(parts[depth], table.ids):
+        branch = _branch(parts)
+        if not branch or has_id(branch[-1], table.ids):
             return table
 
         # Any other folder must show it. Where no name has an id, the table would change nothing.
         names = [*parts, *(listing(folder) if os.access(folder, os.R_OK) else ())]
-        if any(_has_id(name, table.ids) for name in names) and self.is_about(table, parts[: depth + 1]):
+        if any(has_id(name, table.ids) for name in names) and self.is_about(table, branch):
             return table
         return NO_TABLE
 
@@ -86,20 +94,21 @@ class NearbyTables:
         """Whether the slides in the folder `branch`, below the table's, are the table's own."""
         assert table.path is not None
         folder = table.path.parent.joinpath(*branch)
-        slides = self.slides_below(table)
-        inside = [one for one in slides if Path(one.path).is_relative_to(folder)]
+        below = self.slides_below(table)
+        inside = set(below.by_branch.get(branch, ()))
         matched = [one for one in inside if one.match]
         if not matched:
             return False
 
         # They are not if the table has other files for these ids,
-        elsewhere = defaultdict(list)
-        for one in set(slides).difference(inside):
-            elsewhere[one.match and one.match.id].append(one)
-        doubled = [one for one in matched if one.match and any(_doubles(x, one) for x in elsewhere[one.match.id])]
+        doubled = []
+        for one in matched:
+            assert one.match
+            if any(other not in inside and _doubles(other, one) for other in below.by_id[one.match.id]):
+                doubled.append(one)
 
         # or if the names may match by chance: only some of the ids do, or only some of the files named like 1_0.jpg.
-        some_ids = len({one.match.id for one in slides if one.match}) < MOST * len(table.ids)
+        some_ids = len(below.by_id) < MOST * len(table.ids)
         are_numbered = are_numbers([os.path.basename(one.path) for one in matched])
         some_files = are_numbered and len(matched) < MOST * len(inside)
         are_long = all(one.match and len(one.match.id) >= LONG_ID for one in matched)
@@ -109,20 +118,30 @@ class NearbyTables:
         return False
 
 
-def _has_id(name: str, ids: Ids) -> bool:
+def has_id(name: str, ids: Ids, path: str = "") -> bool:
     with suppress(ValueError):  # it has two, which is said in its turn
-        return ids.match(name) is not None
+        return ids.match(name, path) is not None
     return True
 
 
-def _slides_below(table: Table) -> list[Found]:
-    """All that training on the table would look at."""
+def _branch(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """A path below a table, up to its first name that is not features/ or the like. Empty if it has no such name."""
+    for depth, part in enumerate(parts, 1):
+        if part.lower() not in CONTAINERS:
+            return parts[:depth]
+    return ()
+
+
+def _slides_below(table: Table) -> _Below:
     assert table.path is not None
-    slides = []
+    below = _Below(defaultdict(list), defaultdict(list))
     for folder in folders_below(str(table.path.parent), table.ids, left_out=[]):
         with suppress(ValueError, OSError):  # if this folder is captioned, that says what is wrong
-            slides += slides_in(folder, table.ids, "listed")
-    return slides
+            for slide in slides_in(folder, table.ids, "listed"):
+                below.by_branch[_branch(folder.parts)].append(slide)
+                if slide.match:
+                    below.by_id[slide.match.id].append(slide)
+    return below
 
 
 def _doubles(other: Found, slide: Found) -> bool:
