@@ -2,10 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -19,6 +20,7 @@ from .console import Progress
 from .devices import World
 from .records import InMemory, Input, Options, Outcome, Result, Unfound
 
+T = TypeVar("T")
 EMPTY_PATH = "the path is empty; name a file or a folder"  # which Path would take for the working folder
 Finder = Callable[[Sequence[Path]], list[Holding]]  # what each of some paths holds
 
@@ -164,6 +166,19 @@ class Captioner(ABC):
 
 def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
+
+
+def with_ids(read: Callable[[Iterator[Input]], Iterator[T]], inputs: Iterable[Input]) -> Iterator[tuple[str, T]]:
+    """What `read` gives for each input, with its id. It may read ahead; itertools.tee would hold dozens of inputs."""
+    ids: deque[str] = deque()
+
+    def noting_ids() -> Iterator[Input]:
+        for one in inputs:
+            ids.append(one.id)
+            yield one
+
+    for reading in read(noting_ids()):
+        yield ids.popleft(), reading
 
 
 def inputs_in(holding: Holding, path: Path) -> list[Input]:

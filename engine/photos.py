@@ -6,7 +6,8 @@ files -> uint8 pixels -> backbone, aggregation and search (read_photos) -> a Res
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, tee
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +26,7 @@ from plaincap.nets.ensemble import Ensemble, Found
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.voting import Ballot, CaptionShare
 
-from .captioner import Captioner, Finder
+from .captioner import Captioner, Finder, with_ids
 from .console import USER_ERRORS
 from .devices import World
 from .evidence import photo_section
@@ -199,23 +200,22 @@ class PhotoCaptioner(Captioner):
     ) -> Iterator[Outcome]:
         vocab = Vocab(**self.checkpoint.vocabulary)
         decoding = self.decoding(options)
-        inputs, read_ahead = tee(inputs)
-        readings = read_photos(
+        read = partial(
+            read_photos,
             [checkpoint.model for checkpoint in self.checkpoints if isinstance(checkpoint.model, PTSN)],
-            read_ahead,
-            self._pixels,
-            self.world,
+            read=self._pixels,
+            world=self.world,
             beam=decoding["beam"],
             word_bonus=decoding.get("word_bonus", 0.0),
             batch=options.batch or PHOTOS_A_SEARCH,
             attention=evidence,
             graphs=options.graphs,
         )
-        for one, reading in zip(inputs, readings, strict=True):
+        for name, reading in with_ids(read, inputs):
             if isinstance(reading, Exception):
-                yield Outcome(Result.failure(one.id, reading))
+                yield Outcome(Result.failure(name, reading))
                 continue
-            result = judge(self.checkpoints, one.id, reading, options.n_best)
+            result = judge(self.checkpoints, name, reading, options.n_best)
             if reading.attention is None:
                 yield Outcome(result)
                 continue

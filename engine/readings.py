@@ -7,7 +7,7 @@ every patch  chunks of patches -> backbone -> scorer -> encoder and search over 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, tee
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -112,14 +112,13 @@ def encode_slides(
 ) -> Iterator[Encoded | Exception]:
     """Each slide's drawn patches through the backbone."""
 
-    def read(bag: Bag) -> Sample | Exception:
+    def read(bag: Bag) -> tuple[Bag, Sample | Exception]:
         try:
-            return sample(bag, plan, seed, mapper=world.spread)
+            return bag, sample(bag, plan, seed, mapper=world.spread)
         except USER_ERRORS as error:
-            return error
+            return bag, error
 
-    bags, read_ahead = tee(bags)
-    for bag, drawn in zip(bags, world.ahead(read, read_ahead, at_most=SLIDES_AHEAD), strict=True):
+    for bag, drawn in world.ahead(read, bags, at_most=SLIDES_AHEAD):
         if isinstance(drawn, Exception):
             yield drawn
             continue

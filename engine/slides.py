@@ -6,7 +6,6 @@ files -> a bag of patches -> what the model made of it (readings.py) -> a Result
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import tee
 from typing import Any
 
 from plaincap.data.bags import Bag, Refused, SlideFile
@@ -24,7 +23,7 @@ from plaincap.nets.sgmt import SGMT
 from plaincap.nets.whole import WholeSGMT
 
 from .alternatives import alternatives
-from .captioner import Captioner, Finder
+from .captioner import Captioner, Finder, with_ids
 from .console import USER_ERRORS
 from .evidence import slide_evidence
 from .findings import Finding, findings_of, rival_warning, top_patches
@@ -161,22 +160,22 @@ class SlideCaptioner(Captioner):
         # A CPU gains little from a batch, and without one each result comes as soon as it is made.
         batch = options.batch or (SLIDES_A_SEARCH if self.world.device.type == "cuda" else 1)
 
-        inputs, read_ahead = tee(inputs)
-        bags = (self._bag(one, options) for one in read_ahead)
-        readings = read_slides(
-            self.model,
-            bags,
-            plan,
-            decoding["seed"],
-            self.world,
-            beam=decoding["beam"],
-            batch=batch,
-            attention=True,
-            progress=options.progress,
-        )
-        for one, reading in zip(inputs, readings, strict=True):
+        def read(inputs: Iterator[Input]) -> Iterator[Reading | Exception]:
+            return read_slides(
+                self.model,
+                (self._bag(one, options) for one in inputs),
+                plan,
+                decoding["seed"],
+                self.world,
+                beam=decoding["beam"],
+                batch=batch,
+                attention=True,
+                progress=options.progress,
+            )
+
+        for name, reading in with_ids(read, inputs):
             if isinstance(reading, Exception):
-                yield Outcome(Result.failure(one.id, reading))
+                yield Outcome(Result.failure(name, reading))
             else:
                 yield self._outcome(reading, evidence, geojson, options.n_best)
 
