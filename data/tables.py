@@ -1,6 +1,5 @@
 """Caption tables, in CSV or in JSON: their rows checked and cleaned, and the slide table on top of them."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from .columns import TableRow as TableRow
 from .delimited import MAX_ROW as MAX_ROW
 from .delimited import MAX_TITLE_LINES as MAX_TITLE_LINES
 from .delimited import read_delimited
+from .ids import composed
 from .json_rows import is_json, read_json_rows
 
 LABELS = ("subtype", "patient", "case", "group")  # the columns whose cells rows share
@@ -46,8 +46,8 @@ class SlideRow:
 
 def in_nfc(row: SlideRow) -> SlideRow:
     """With each accented letter as one character. Text that has passed through macOS may have two."""
-    subtype = row.subtype and unicodedata.normalize("NFC", row.subtype)
-    return replace(row, text=unicodedata.normalize("NFC", row.text), subtype=subtype)
+    subtype = row.subtype and composed(row.subtype)
+    return replace(row, text=composed(row.text), subtype=subtype)
 
 
 def _read_sheet(

@@ -138,8 +138,12 @@ def why_unreadable(bag: Bag) -> str | None:
     try:
         sample(bag, Plan(patches=1), 0)
     except (ValueError, OSError) as error:
-        return f"{bag.id}: {error}".replace("--mpp", "--slide-mpp")  # the flag's name in training
+        return _fault(bag, str(error))
     return None
+
+
+def _fault(bag: Bag, why: str) -> str:
+    return f"{bag.id}: {why.replace('--mpp', '--slide-mpp')}"  # the flag's name in training
 
 
 def open_slides(rows: Sequence[SlideRow], bags: Sequence[Bag], world: World, note: Note = name_fault) -> list[Slide]:
@@ -150,8 +154,9 @@ def open_slides(rows: Sequence[SlideRow], bags: Sequence[Bag], world: World, not
         if why:
             note(bag.id, why)
             return None
-        for why in bag.left_out if isinstance(bag, CaseBag) else ():
-            note(bag.id, f"{bag.id}: {why}".replace("--mpp", "--slide-mpp"))
+        if isinstance(bag, CaseBag):
+            for why in bag.left_out:
+                note(bag.id, _fault(bag, why))
         return bag
 
     checked = world.share(lambda mine: world.ahead(check, mine), bags)
