@@ -6,6 +6,7 @@ python caption.py scan.svs --report scan.html      a scanner's file, with the ev
 python caption.py scans/ --geojson regions/        and with its regions, for QuPath
 python caption.py cohort/ --format jsonl --output cohort.jsonl     a rerun skips what is done
 python caption.py scans/ --cases cases.csv         one caption for all the slides of a case
+python caption.py scan.svs --given organ=Kidney    for a model that was trained with --given organ
 python caption.py photos/ --checkpoint a/model.pt --checkpoint b/model.pt      an ensemble
 torchrun --nproc-per-node 4 caption.py cohort/ --output cohort.txt
 """
@@ -13,7 +14,7 @@ torchrun --nproc-per-node 4 caption.py cohort/ --output cohort.txt
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,8 +74,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--mpp", type=MPP, metavar="X", help="the input's microns per pixel, where the file has none; 0.5 is 20x")
     add("--layout", choices=LAYOUTS, default="auto", help="whether a folder of patches is one slide or many (auto)")
     add("--cases", metavar="TABLE", help=f"ids that join slides into cases, or {NO_CASES} (the nearest captions.csv)")
+    add(
+        "--given",
+        action="append",
+        metavar="NAME=VALUE",
+        help="a fact that the model was trained to be told; or use --cases",
+    )
 
     args = parser.parse_args(argv)
+    pairs = [text.partition("=")[::2] for text in args.given or []]
+    if not all(name and value for name, value in pairs) or len(dict(pairs)) < len(pairs):
+        parser.error("write --given as NAME=VALUE, such as organ=Kidney, and once for each name")
+    args.given = dict(pairs) or None
     try:
         args.format = output_format(args.output, args.format)
     except ValueError as error:
@@ -97,6 +108,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
     model = open_captioner(checkpoints, world, args.weights)
     options = replace(Options.of_flags(args), progress=True)
     introduce(model, checkpoints, options, args)
+    model.given_of(options)  # a name that the model does not take is refused before anything is written
     inputs = inputs_at(args.paths, model, options)
     if args.geojson:
         slides = [slide.id for one in inputs if isinstance(one, Source) for slide in slides_of(one)]
@@ -185,9 +197,13 @@ def open_output(
 
     # A path that failed as a whole went by its own name, so that row is tried again too.
     origins: dict[str, Origin | None] = {path.name: None for path in args.paths}
+    given_of = model.given_of(options)
     for one in inputs:
         if isinstance(one, Source):
-            origins[one.id] = Origin.of(one, model.scale_of(one, options))
+            known: dict[str, str] = {}
+            with suppress(ValueError):  # captioning it says why
+                known = given_of(one)
+            origins[one.id] = Origin.of(one, model.scale_of(one, options), known)
         else:
             origins.setdefault(one.id, None)
     settings, older_settings = settings_digests(checkpoints, model.decoding(options), options.layout)

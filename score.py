@@ -12,13 +12,15 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from plaincap.data.predictions import SavedResult
+from plaincap.data.predictions import SavedResult, read_results
 from plaincap.data.references import Reference, read_references
+from plaincap.data.statements import statements_in
+from plaincap.data.tables import SlideRow
 from plaincap.engine.console import guarded, notice
 from plaincap.engine.diagnoses import labelled_ids, predictions_of, resampled_by, resampling_notice
 from plaincap.engine.files import write_text
@@ -26,6 +28,7 @@ from plaincap.engine.markup import refuse_users_page
 from plaincap.engine.pairing import by_case, pair_results, some
 from plaincap.engine.report import Case, training_report
 from plaincap.engine.score_text import as_text
+from plaincap.engine.statement_scores import Captioned, statement_scores
 from plaincap.metrics.baselines import exact_share, habits
 from plaincap.metrics.clinical import HEADLINE, called_subtypes, clinical_scores, compare_accuracy
 from plaincap.metrics.scores import compare, evaluate, intervals
@@ -48,7 +51,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--intervals", action="store_true", help="add 95%% bootstrap intervals")
     add("--per-item", action="store_true", help="add each item's scores")
     add("--compare", type=Path, metavar="OTHER", help="add a paired comparison with other predictions for these items")
-    add("--group", metavar="COLUMN", help="the bootstrap resamples by this column, such as site (patient, else case)")
+    add("--group", metavar="COLUMN", help="score slides by this column, such as site, and resample by it")
     add("--seed", type=int, default=0, help="the seed of the bootstrap (default 0)")
     add("--report", type=Path, metavar="FILE.html", help="also write a page like a training run's report")
     args = parser.parse_args(argv)
@@ -59,19 +62,27 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def load_references(path: Path, split: str | None, group: str | None = None) -> dict[str, Reference]:
+def load_references(
+    path: Path, split: str | None, group: str | None = None, fields: Iterable[str] = ()
+) -> dict[str, Reference]:
     """Raises ValueError if no item has a caption or a subtype, or none is in the split."""
 
     def notice_unless_noise(line: str) -> None:
         if not NOISE.search(line):
             notice(line)
 
-    references = read_references(path, notice_unless_noise, group)
+    references = read_references(path, notice_unless_noise, group, fields)
     if not any(reference.captions or reference.subtype for reference in references.values()):
         raise ValueError(f"{path}: no captions in it, and no subtypes; name a file that holds the references")
     if split and not any(reference.split == split for reference in references.values()):
         raise ValueError(f"{path}: no item is marked as {split}; leave out --split")
     return references
+
+
+def fields_in(predictions: Path) -> list[str]:
+    """Those that slides' captions state. A column of that name may hold the true values."""
+    captions = {result.lines or "" for result in read_results(predictions).values() if result.is_of_a_slide}
+    return sorted({one.field for caption in captions for one in statements_in(caption) if one.field})
 
 
 @dataclass
@@ -156,6 +167,17 @@ def score_diagnoses(
     card.comparison["head_accuracy"] = {"other": right / len(truth), **comparison}
 
 
+def score_statements(card: Scorecard, references: dict[str, Reference], ours: Results) -> None:
+    """Add how true these slides' captions are, by field and by group."""
+    slides = []
+    for key, reference in references.items():
+        row = replace(reference.row or SlideRow(key, " ".join(reference.captions)), subtype=reference.subtype)
+        slides.append(Captioned(row, ours[key].lines, ours[key].status, ours[key].subtype))
+    scores = statement_scores(slides)
+    card.figures |= scores
+    card.report |= scores
+
+
 def write_report(card: Scorecard, columns: str | None, args: argparse.Namespace) -> None:
     """`columns` are those that the bootstrap resampled by."""
     scores = card.report | {"references": args.references.resolve().name, "test_items": len(card.items)}
@@ -174,7 +196,8 @@ def run(args: argparse.Namespace) -> int:
         refuse_users_page(args.report)
 
     # Pair up all the files first, so that a mistake shows before the slow part.
-    references = by_case(load_references(args.references, args.split, args.group), args.predictions)
+    fields = fields_in(args.predictions)
+    references = by_case(load_references(args.references, args.split, args.group, fields), args.predictions)
     ours, amiss = pair_results(args.predictions, references, args.split)
     theirs = None
     if args.compare:
@@ -200,19 +223,25 @@ def run(args: argparse.Namespace) -> int:
     if with_text and len(with_text) < len(scored):
         notice(f"{len(scored) - len(with_text)} of them have no text, and are scored on their diagnoses alone")
 
+    are_slides = any(
+        ours[key].is_of_a_slide or reference.subtype for key, reference in (with_text | with_subtype).items()
+    )
+
     # Say what the bootstrap draws.
     resamples = args.intervals or args.compare or args.report
     columns = resampled_by(scored, args.group)
     if resamples:
         notice(resampling_notice(scored, args.group))
-    elif args.group:
-        notice("not used: --group, because it is for --intervals, --compare and --report")
+    elif args.group and not are_slides:
+        notice("not used: --group, because for photos it is for --intervals, --compare and --report")
 
     card = Scorecard()
     if with_text:
         score_captions(card, with_text, ours, theirs, args)
     if with_subtype:
         score_diagnoses(card, with_subtype, ours, theirs, args)
+    if are_slides:
+        score_statements(card, with_text | with_subtype, ours)
 
     # Print what the flags ask for.
     result = dict(card.figures)

@@ -2,6 +2,7 @@
 
 python train_sgmt.py                                     the demo, on drawn slides
 python train_sgmt.py --data biopsies/ --preset whole     every patch and a foundation encoder: for your own slides
+python train_sgmt.py --data biopsies/ --preset whole --fields grade,er --given organ      columns to state, or known
 python train_sgmt.py --data biopsies/ --preset fast      random patches and a frozen ResNet-18
 python train_sgmt.py --data gastric/                     the paper's recipe, for a GPU; exact with --min-patients 1
 python train_sgmt.py --data biopsies/ --preset whole --group site --folds 5      cross-validation by site
@@ -13,25 +14,43 @@ import argparse
 import math
 import shutil
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from plaincap.data.catalogue import Catalogue
+from plaincap.data.columns import column_key
 from plaincap.data.demo import draw_slides, drawn
-from plaincap.data.findings import are_reports
 from plaincap.data.folds import fold_splits
+from plaincap.data.learning import Example, examples_of
 from plaincap.data.sampling import Plan
-from plaincap.engine.cohort import Batch, Cohort, Slide, cached, draw_batch, scan_batch
+from plaincap.data.words import are_reports
+from plaincap.engine.checks import check_statements
+from plaincap.engine.cohort import SITE, Batch, Cohort, Slide, cached, draw_batch, keep_batch, scan_batch
 from plaincap.engine.cohort import open_slides as open_slides
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.evaluate import Examiner
 from plaincap.engine.evaluate import raising as raising
 from plaincap.engine.fit import Stage, constant, fit, warm_cosine
-from plaincap.engine.flags import COUNT, MPP, PRESETS, REAL, SHARE, WHOLE, TrainingParser, number, split_seed
+from plaincap.engine.flags import (
+    COUNT,
+    MPP,
+    PRESETS,
+    REAL,
+    SHARE,
+    WHOLE,
+    TrainingParser,
+    column_names,
+    number,
+    split_seed,
+)
 from plaincap.engine.folds import fold_folders, pool
 from plaincap.engine.initial import follow_init
 from plaincap.engine.labels import subtype_id as subtype_id
@@ -41,14 +60,16 @@ from plaincap.engine.slide_setup import new_model as new_model
 from plaincap.engine.slide_setup import new_setup
 from plaincap.engine.summaries import report_slides as report
 from plaincap.nets.backbones import SLIDE_BACKBONES
+from plaincap.nets.checkpoint import SlideModel
+from plaincap.nets.classifier import UNKNOWN, SlideClassifier
 from plaincap.nets.convnet import fold_batch_norm
 from plaincap.nets.foundation import FOUNDATION
 from plaincap.nets.layers import PAD
-from plaincap.nets.sgmt import SGMT
 from plaincap.nets.whole import WholeSGMT
 
 ENOUGH_ROWS = 400  # a table of this many gives the scorer enough updates in the preset's epochs
 MAX_EPOCHS = 200
+DECODER_IN_WHOLE = {"epochs": 20, "feature_dropout": 0.25}  # defaults, where that preset trains a decoder
 
 
 def flags() -> TrainingParser:
@@ -63,9 +84,18 @@ def flags() -> TrainingParser:
         "--text",
         ("findings", "full"),
         ("full", "full", "full", "findings"),
-        "learn the line of each report that a slide can show, or all of it",
+        "learn the sentences and lines that patients share, which whole checks one by one, or imitate all of a text",
     )
-    fixed("--min-patients", COUNT, None, "a sentence with a word that fewer use is not learnt [5; 2 in a tiny table]")
+    fixed("--fields", column_names, None, "columns of the table that whole may state, such as grade,er")
+    fixed(
+        "--given", column_names, None, "columns that are known at captioning, such as organ; whole never guesses them"
+    )
+    fixed(
+        "--min-patients",
+        COUNT,
+        None,
+        "a statement or word that fewer patients share is not learnt [5; 2 in a tiny table]",
+    )
     fixed("--group", str, None, "a column of the table, such as site, whose groups each stay in one part of the split")
     fixed("--folds", number(int, 2), None, "cross-validate: a run for each fold inside --out, and a pooled report")
     fixed("--every-patch", bool, (False, False, False, True), "score every patch, rather than vote on random draws")
@@ -100,16 +130,16 @@ def flags() -> TrainingParser:
     fixed("--hidden", COUNT, (2048, 256, 128, 256), "width of each feed-forward layer")
     fixed("--layers", COUNT, (6, 1, 2, 1), "layers in the encoder, and as many in the decoder")
     fixed("--dropout", SHARE, (0.1, 0.1, 0.0, 0.1), "dropout in the transformer")
-    fixed("--feature-dropout", SHARE, (0.0, 0.5, 0.0, 0.25), "dropout on the backbone's features")
+    fixed("--feature-dropout", SHARE, (0.0, 0.5, 0.0, 0.0), "dropout on the backbone's features")
     fixed("--keep", ("last", "best"), ("last", "best", "best", "best"), "which epoch to keep; best is on validation")
 
     goal = partial(parser.flag, "goal")
-    goal("--epochs", WHOLE, (40, 40, 14, 20), "whole takes more under 400 slides; with --init, 0 only recalibrates")
+    goal("--epochs", WHOLE, (40, 40, 14, 10), "whole takes more under 400 slides; with --init, 0 only recalibrates")
     goal("--infer-patches", COUNT, 64, "random patches in each vote when captioning; the paper's αM")
     goal("--votes", COUNT, (10, 10, 10, 1), "votes on each caption, of which the commonest wins; 1 is no voting")
     goal("--pool", WHOLE, 0, "votes share this many encoded patches; with 0 each draws afresh")
     goal("--beam", COUNT, 1, "captions that the search keeps at each word; 1 is greedy")
-    goal("--caution", REAL, (1.5, 1.5, 1.5, 2.0), "validation slides to call uncertain for each one that is wrong")
+    goal("--caution", REAL, (1.5, 1.5, 1.5, 2.0), "the higher, the fewer captions are ok, and the truer")
 
     free = partial(parser.flag, "free")
     free("--batch", COUNT, (2, 16, 4, 16), "slides in a step, on each GPU")
@@ -126,15 +156,23 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     older_run = world.from_first(lambda: any(is_older_run(folder) for folder in folders))
     args.out = folders[0]
     follow_init(parser, args, world)  # a model to start from decides the flags for its architecture
+    choose_model(parser, args, older_run)
 
     # Read the table, and find each slide's files.
     data = args.data or drawn(Path("datasets/demo-slides"), draw_slides, notice)
-    cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run)
+    columns = [*(args.fields or []), *(args.given or [])]
+    named = [*columns, SITE] if args.classifies and not args.group else columns
+    cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run, named)
+    for column in columns:
+        if not any(column in row.cells for row in cohort.rows):
+            raise ValueError(f"{cohort.table}: no column {column!r}, or no value in it; check --fields and --given")
     cohort.introduce(args.mpp)
     set_aside_unused(parser, args, cohort, older_run)
     if args.every_patch and "epochs" not in parser.given:
         args.epochs = enough_epochs(args.epochs, len(cohort.rows))
-        if args.text == "full" and are_reports(cohort.rows):  # an epoch then has a hundred times the words
+        if args.text == "full" and are_reports(
+            row.text for row in cohort.rows
+        ):  # an epoch then has a hundred times the words
             args.epochs //= 4
 
     if not args.folds:
@@ -167,7 +205,7 @@ def train_one(
         setup = load_setup(run) or new_setup(cohort, args, run, split)
         checkpoint = setup.checkpoint
         model = checkpoint.model.to(world.device)
-        assert isinstance(model, SGMT)
+        assert isinstance(model, SlideModel)
 
         # A frozen backbone sees each patch once, and training reads its features from a cache.
         slides = cohort.slides(setup, run.faults.known)
@@ -204,26 +242,78 @@ def train_one(
         # Train. The weights are saved at once, so that no later step can lose them.
         if args.compile:
             model.backbone.compile()
-        log = fit(model, training_stage(examiner, training, val, args), run)
+        if isinstance(model, SlideClassifier):
+            learners = [*parts["train"], *val]
+            rows = examples_of([slide.original for slide in learners], checkpoint.subtypes, args.fields or [])
+            examples = {example.row.id: example for example in rows}
+            stage = classifier_stage(examiner, learners, val, examples, setup.folds, args)
+        else:
+            stage = decoder_stage(examiner, training, val, args)
+        log = fit(model, stage, run)
         if not run.has("model.pt"):
             run.save("model.pt", checkpoint.to_dict())
 
-        # Set the thresholds of doubt on the validation slides, and on all that the model has not trained on.
-        examiner.calibrate(training, val, args.caution, unseen=args.epochs == 0)
+        # Set the thresholds on slides that the model, or one of its folds, has not trained on.
+        checks = []
+        if isinstance(model, SlideClassifier):
+            checks = check_statements(examiner, learners, examples, setup.folds, args.caution, unseen=args.epochs == 0)
+        else:
+            examiner.calibrate(training, val, args.caution, unseen=args.epochs == 0)
         run.save("model.pt", checkpoint.to_dict())
 
         # Score the test slides. BatchNorm is folded as in caption.py, which then gives the very captions scored here.
         fold_batch_norm(model.backbone)
-        report(run, examiner, parts, log)
+        report(run, examiner, parts, log, checks)
 
     if args.data is None and world.rank == 0 and not Path("slide_dir").exists():
         shutil.copytree(cohort.table.parent / parts["test"][0].row.id, "slide_dir")
         notice("an unseen slide is in slide_dir/; try: python caption.py slide_dir/")
 
 
-def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], args: argparse.Namespace) -> Stage:
-    """The batches, the loss and the measure that picks the best epoch."""
+def classifier_stage(
+    examiner: Examiner,
+    learners: list[Slide],
+    val: list[Slide],
+    examples: dict[str, Example],
+    folds: dict[str, int],
+    args: argparse.Namespace,
+) -> Stage:
+    """All folds train at once. A slide teaches each of them but the one that holds it out."""
     model = examiner.model
+    world = examiner.world
+    assert isinstance(model, SlideClassifier) and examiner.checkpoint.catalogue
+    catalogue = Catalogue.of(examiner.checkpoint.catalogue)
+    targets_of = {name: catalogue.targets(one.diagnosis, one.report) for name, one in examples.items()}
+
+    def loss(slides: list[Slide], epoch: int) -> dict[str, Tensor]:
+        # Which patches matter depends on the weights as they are at this step, so nothing can be read ahead of it.
+        kept = keep_batch(slides, model, examiner.plan.views, args.seed, epoch, world, examiner.note)
+        targets = world.send(torch.tensor([targets_of[name] for name in kept]))
+        log_probs = model(list(kept.values()), targets)  # [slides, folds, heads]
+
+        # An --init model that is only recalibrated may have fewer folds than this table.
+        own_folds = torch.tensor([folds[name] % model.config.folds for name in kept])
+        holds_out = world.send(own_folds[:, None] == torch.arange(model.config.folds))
+        is_known = targets != UNKNOWN
+        held_out = (log_probs.detach().exp() * holds_out[..., None]).sum(1)
+        return {
+            "loss": -(log_probs.sum(2) * ~holds_out).sum(1).mean() / (model.config.folds - 1),
+            "held_out_probability": (held_out * is_known).sum() / is_known.sum().clamp(min=1),
+        }
+
+    def validate() -> dict[str, float]:
+        if not val:
+            return {}
+        means = examiner.mean_losses(val, lambda slides, epoch: (slides, epoch), loss, args.batch)
+        return {"held_out_probability": means["held_out_probability"]}
+
+    taught = [slide for slide in learners if slide.row.text]
+    return stage_of(model, taught, lambda slides, epoch: (slides, epoch), loss, validate, args)
+
+
+def decoder_stage(examiner: Examiner, train: list[Slide], val: list[Slide], args: argparse.Namespace) -> Stage:
+    """The batches, the loss and the measure that picks the best epoch."""
+    model = examiner.decoder
     plan = Plan(args.train_patches, views=examiner.plan.views)
 
     def load(slides: list[Slide], epoch: int) -> Batch:
@@ -267,13 +357,24 @@ def training_stage(examiner: Examiner, train: list[Slide], val: list[Slide], arg
             measures.append(scores["subtype_probability"])
         return {"score": fmean(measures)} | scores
 
+    return stage_of(model, train, load_slides, losses, validate, args)
+
+
+def stage_of(
+    model: SlideModel,
+    train: list[Slide],
+    load: Callable[[list[Slide], int], Sequence[Any]],
+    loss: Callable[..., dict[str, Tensor]],
+    validate: Callable[[], dict[str, float]],
+    args: argparse.Namespace,
+) -> Stage:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return Stage(
         name="sgmt",
         unit="slides",
         items=len(train),
-        load=lambda chosen, epoch: load_slides([train[i] for i in chosen], epoch),
-        loss=losses,
+        load=lambda chosen, epoch: load([train[i] for i in chosen], epoch),
+        loss=loss,
         validate=validate,
         groups=[{"params": trained, "lr": args.lr, "weight_decay": args.weight_decay}],
         schedule=partial(warm_cosine, epochs=args.epochs) if args.schedule == "cosine" else constant,
@@ -298,6 +399,21 @@ def enough_epochs(preset: int, rows: int) -> int:
     return min(MAX_EPOCHS, max(preset, math.ceil(ENOUGH_ROWS * preset / rows)))
 
 
+def choose_model(parser: TrainingParser, args: argparse.Namespace, older_run: bool) -> None:
+    """Set `args.classifies`: whether the run trains checked statements, or a decoder. What has a decoder keeps it."""
+    has_decoder = older_run or (parser.initial is not None and "layers" in parser.initial["flags"])
+    args.classifies = args.every_patch and args.text == "findings" and not has_decoder
+    if args.preset == "whole" and not args.classifies:
+        decided = parser.given.union(parser.initial["flags"] if parser.initial else ())
+        vars(args).update({name: value for name, value in DECODER_IN_WHOLE.items() if name not in decided})
+
+    if (args.fields or args.given) and not args.classifies:
+        raise ValueError("--fields and --given are for --preset whole, without --text full or a decoder from --init")
+    both = {column_key(name) for name in args.fields or []} & {column_key(name) for name in args.given or []}
+    if both:
+        raise ValueError(f"{', '.join(sorted(both))} cannot be both stated and given; drop it from --fields or --given")
+
+
 def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: Cohort, older_run: bool) -> None:
     """Name the flags that cannot take effect with this data and these other flags."""
     if cohort.kind == "features":
@@ -312,6 +428,9 @@ def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: C
     has_subtypes = any(row.subtype for row in cohort.rows)
     if not has_subtypes:
         parser.set_aside(["subtype_token"], "the table has no subtypes")
+    if args.classifies:
+        for_a_decoder = ["width", "heads", "hidden", "layers", "dropout", "beta", "beam", "train_patches"]
+        parser.set_aside(for_a_decoder, "checked statements need no decoder")
     if args.every_patch:
         parser.set_aside(["votes", "pool"], "a model that reads every patch does not vote")
     elif not (has_subtypes and args.subtype_token):

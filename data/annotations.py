@@ -6,7 +6,7 @@ call it from `_read_entries`.
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from .cells import clean_caption, clean_split, examples, read_text
 from .columns import COLUMNS, PHOTO_COLUMNS, TableRow
 from .images import is_image, listing
 from .json_rows import is_json, is_json_lines, json_id, parse_json, table_items
-from .tables import SlideRow, as_slide_rows, name_blanks, one_row_a_slide, read_table
+from .tables import SlideRow, as_slide_rows, name_blanks, named_columns, one_row_a_slide, read_table
 
 COCO_PHOTO = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(000000\d{6})\.jpg", re.IGNORECASE)  # 2017's have no prefix
 FLICKR_LIST = re.compile(r"flickr.*\.(train|dev|val|test)images\.txt", re.IGNORECASE)
@@ -132,10 +132,13 @@ def _name_in(row: TableRow) -> str:
     return row.cells["id"] if row.cells["id"] and not names_a_photo else image
 
 
-def _table_entries(path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool) -> list[Entry]:
+def _table_entries(
+    path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool, named: Iterable[str]
+) -> list[Entry]:
     """From a table of photos, one for each row, or from a table of slides, one for each slide."""
     may_be_of_slides = text_optional  # as references are
-    table = read_table(path, notice, group, text_optional, COLUMNS if may_be_of_slides else PHOTO_COLUMNS)
+    columns = (COLUMNS if may_be_of_slides else PHOTO_COLUMNS) | named_columns(named)
+    table = read_table(path, notice, group, text_optional, columns)
     has_text = bool(table[0].cells["text"])
     has_slides = any(row.cells["id"] and row.cells["subtype"] and not is_image(_name_in(row)) for row in table)
     one_row_each = has_slides or not has_text  # a slide has one caption and one subtype, so its rules are stricter
@@ -210,16 +213,20 @@ def captioned(entries: list[Entry], path: Path, notice: Callable[[str], None]) -
 
 
 def read_annotations(
-    path: Path | str, notice: Callable[[str], None], group: str | None = None, text_optional: bool = False
+    path: Path | str,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    text_optional: bool = False,
+    named: Iterable[str] = (),
 ) -> list[Entry]:
     """One entry for each captioned picture of an annotation file, whose format is told from its content.
 
-    `group` and `text_optional` are for tables, as in `read_table`.
+    `group` and `text_optional` are for tables, as in `read_table`. The columns `named` fill each row's `cells`.
     """
     path = Path(path)
     entries = _read_entries(path, notice)
     if entries is None:
-        entries = _merge(_table_entries(path, notice, group, text_optional), path)
+        entries = _merge(_table_entries(path, notice, group, text_optional, named), path)
     elif group is not None:
         raise ValueError(f"{path}: no column {group!r} to group by, as it is not a table; name a table that has one")
     else:

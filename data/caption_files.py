@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from .annotations import Entry, captioned, read_annotations
@@ -187,9 +187,13 @@ def _in_part_folders(entries: list[Entry]) -> bool:
 
 
 def read_caption_files(
-    path: Path, notice: Callable[[str], None], group: str | None = None, text_optional: bool = False
+    path: Path,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    text_optional: bool = False,
+    named: Iterable[str] = (),
 ) -> dict[Path, list[Entry]]:
-    """The entries of each caption file that a path stands for. `group` and `text_optional` are as in `read_table`."""
+    """The entries of each caption file that a path stands for. The last three are as in `read_annotations`."""
     files = find_annotations(path)
     has_sidecars = files[0].is_dir()
     if has_sidecars and group is not None:
@@ -197,7 +201,7 @@ def read_caption_files(
     if has_sidecars:
         by_file = {path: _sidecar_entries(path, notice)}
     else:
-        by_file = {file: read_annotations(file, notice, group, text_optional) for file in files}
+        by_file = {file: read_annotations(file, notice, group, text_optional, named) for file in files}
 
     # One metadata.csv is a table like any other, whose split is its own column's.
     is_imagefolder = bool(_named(files, METADATA)) and (len(files) > 1 or files[0].suffix.lower() == ".jsonl")

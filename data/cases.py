@@ -73,6 +73,7 @@ def case_row(id: str, rows: Sequence[SlideRow]) -> SlideRow:
     merged = replace(rows[0], id=id)
     for row in rows[1:]:
         merged = replace(merged, **{name: value for name, value in vars(row).items() if getattr(merged, name) is None})
+        merged = replace(merged, cells={**row.cells, **merged.cells})
     return merged
 
 

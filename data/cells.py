@@ -94,6 +94,16 @@ def clean_caption(text: object, where: str) -> str:
     return caption
 
 
+def with_line_breaks(text: str) -> str:
+    """As `one_line`, but with what tells a report's statements apart: line breaks, blank lines, indents and tabs."""
+    lines = []
+    for line in text.strip().splitlines():
+        cells = [" ".join(CONTROL.sub(" ", cell).split()) for cell in line.split("\t")]
+        content = "\t".join(filter(None, cells))
+        lines.append(" " + content if content and line[0].isspace() else content)
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
+
+
 def clean_label(text: str) -> str:
     """A subtype, patient, case or group with single spaces, or "" if it counts as blank."""
     label = " ".join(CONTROL.sub(" ", text).split())

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from .clauses import CAPTION_WORDS, length_of
 from .tables import SlideRow
+from .words import CAPTION_WORDS, length_of
 
 BARCODE = re.compile(r"(?<![a-z0-9])TCGA-[a-z0-9]{2}-[a-z0-9]{4}(?![a-z0-9])", re.IGNORECASE)  # a patient's part of it
 SAMPLED_BYTES = 4096

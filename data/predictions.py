@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .cells import clean_label, fold, one_line, read_text
+from .cells import clean_label, fold, one_line, read_text, with_line_breaks
 from .columns import Schema
 from .delimited import read_delimited
 from .ids import composed
@@ -30,6 +30,8 @@ class SavedResult:
     subtype: str | None = None
     probabilities: dict[str, float] | None = None  # by subtype
     cross_validated: bool = False  # a fold held it out, whatever split its table gives it
+    lines: str | None = field(default=None, compare=False)  # the caption with its line breaks
+    is_of_a_slide: bool = field(default=False, compare=False)  # as far as the file shows
 
 
 def _text_items(lines: dict[int, str], path: Path) -> list[Item]:
@@ -102,6 +104,8 @@ def _as_saved_result(result: dict[str, Any], key: str, where: str) -> SavedResul
         subtype=subtype or None,
         probabilities=_probabilities(result.get("probabilities"), where),
         cross_validated="fold" in result,
+        lines=composed(with_line_breaks(caption)),
+        is_of_a_slide="assessable" in result or bool(subtype),
     )
 
 

@@ -1,4 +1,4 @@
-"""What a model may learn of patients' texts: the sentences whose every word several patients share.
+"""What a model may learn of patients' texts: the statements that several patients share, or whose every word they do.
 
 >>> rows = [SlideRow("a", "Seen by Okafor. A polyp."), SlideRow("b", "A polyp. Seen in May.")]
 >>> shared = SharedWords(rows, least=2)
@@ -7,25 +7,17 @@
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
 
-from .clauses import CJK, looks_like_an_identifier, words_in
 from .patients import named_patient, patient_of
+from .statements import Key, Statement, keeping
 from .tables import SlideRow
 from .vocab import pieces
+from .words import CJK, looks_like_an_identifier, words_in
 
 MIN_PATIENTS = 5  # who must share a word. A table too small for that asks for an eighth of its own, and at least 2
-# The stop of an initial, as in "H. pylori" or "e.g.", ends no sentence.
-SENTENCE_END = re.compile(r"""(?<!\b[^\W\d])[.!?]+["'”’)\]]*\s+|[。！？।]+\s*""")
 CJK_PAIR = re.compile(f"(?=([{CJK}]{{2}}))")
-
-
-def sentences(text: str) -> list[str]:
-    """Joined, they give the text back."""
-    ends = [match.end() for match in SENTENCE_END.finditer(text) if match.end() < len(text)]
-    return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
 
 
 def words_of(text: str) -> set[str]:
@@ -58,11 +50,35 @@ class SharedWords:
         self.words = {word for word, patients in users.items() if len(patients) >= least}
         self.words.update(*(words_of(subtype) for subtype in {row.subtype for row in rows} if subtype))
 
-    def cover(self, text: str) -> bool:
-        return words_of(text) <= self.words
+    def has(self, statement: Statement) -> bool:
+        """Whether it has no rarer word, and no identifier."""
+        is_shared = words_of(statement.text) <= self.words and not looks_like_an_identifier(statement.text)
+        return is_shared or self.least == 1
 
     def sentences_of(self, text: str) -> str:
-        """Without each sentence that has a rarer word or an identifier. Part of a sentence may say something else."""
-        if self.least == 1:
-            return text
-        return "".join(one for one in sentences(text) if self.cover(one) and not looks_like_an_identifier(one)).strip()
+        """Each is kept or dropped whole, as part of one may say something else."""
+        return keeping(text, self.has)
+
+
+class SharedStatements:
+    """The statements that at least `least` of these rows' patients share, in their texts or in the columns `fields`."""
+
+    def __init__(self, rows: Sequence[SlideRow], least: int, fields: Sequence[str] = ()) -> None:
+        users = defaultdict(set)
+        spellings: dict[Key, Counter[Statement]] = defaultdict(Counter)
+        for row, patient in zip(rows, patients_counted(rows), strict=True):
+            for statement in row.statements(fields):
+                users[statement.key].add(patient)
+                spellings[statement.key][statement] += 1
+
+        self.least = least
+        self.usual: dict[Key, Statement] = {}  # by key, in its commonest spelling
+        for key, patients in users.items():
+            statement = spellings[key].most_common(1)[0][0]
+            if least == 1 or (
+                len(patients) >= least and not looks_like_an_identifier(statement.parent + statement.text)
+            ):
+                self.usual[key] = statement
+
+    def has(self, statement: Statement) -> bool:
+        return statement.key in self.usual

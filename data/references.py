@@ -1,7 +1,7 @@
 """What scoring reads: references in any format that training reads, and predictions. Neither needs the images."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from .photos import photo_ids
 from .predictions import SavedResult as SavedResult  # a name imported as itself can be imported from here too
 from .predictions import read_predictions as read_predictions
 from .predictions import read_results as read_results
+from .tables import SlideRow, in_nfc
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Reference:
     patient: str | None = field(default=None, compare=False)
     group: str | None = field(default=None, compare=False)
     case: str | None = field(default=None, compare=False)
+    row: SlideRow | None = field(default=None, compare=False)  # its line, if the file is a table
 
 
 def _as_reference(entry: Entry, aliases: tuple[str, ...]) -> Reference:
@@ -33,18 +35,24 @@ def _as_reference(entry: Entry, aliases: tuple[str, ...]) -> Reference:
     row = entry.row
     if row is None:
         return reference
-    return replace(reference, subtype=row.subtype, patient=named_patient(row), group=row.group, case=row.case)
+    return replace(
+        reference, subtype=row.subtype, patient=named_patient(row), group=row.group, case=row.case, row=in_nfc(row)
+    )
 
 
 def read_references(
-    path: Path | str, notice: Callable[[str], None] = lambda _: None, group: str | None = None
+    path: Path | str,
+    notice: Callable[[str], None] = lambda _: None,
+    group: str | None = None,
+    named: Iterable[str] = (),
 ) -> dict[str, Reference]:
     """By id: a slide's own, a photo's file name, or COCO's integer as a string, with the file name as its alias.
 
     `notice` hears what is left out. `group` names the column of a table that fills each reference's `group`.
+    The columns that are `named` fill its row's `cells`, if the table has them.
     """
     entries = []
-    for file_entries in read_caption_files(Path(path), notice, group, text_optional=True).values():
+    for file_entries in read_caption_files(Path(path), notice, group, text_optional=True, named=named).values():
         entries += file_entries
 
     references: dict[str, Reference] = {}

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def as_table(rows: Sequence[Row]) -> list[SlideRow]:
     """What a split needs of each row, in the order of the ids."""
     table = []
     for row in sorted(rows, key=lambda row: row.id):
-        labels = {name: getattr(row, name, None) for name in ("subtype", *LINKS)}
+        labels: dict[str, Any] = {name: getattr(row, name, None) for name in ("subtype", *LINKS)}
         table.append(SlideRow(row.id, "", split=row.split, **labels))
     return table
 

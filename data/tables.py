@@ -1,8 +1,8 @@
 """Caption tables, in CSV or in JSON: their rows checked and cleaned, and the slide table on top of them."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .cells import CONTROL as CONTROL  # a name imported as itself can be imported from here too
@@ -13,7 +13,7 @@ from .cells import MAX_LINES as MAX_LINES
 from .cells import MISSING as MISSING
 from .cells import PARTS as PARTS
 from .cells import clean_caption as clean_caption
-from .cells import clean_label, fold
+from .cells import clean_label, fold, with_line_breaks
 from .cells import clean_split as clean_split
 from .cells import examples as examples
 from .cells import one_line as one_line
@@ -26,8 +26,10 @@ from .delimited import MAX_TITLE_LINES as MAX_TITLE_LINES
 from .delimited import read_delimited
 from .ids import composed
 from .json_rows import is_json, read_json_rows
+from .statements import Statement, as_field, statements_in
 
 LABELS = ("subtype", "patient", "case", "group")  # the columns whose cells rows share
+NAMED = "named "  # begins the key of a column that is asked for by its own name
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,41 @@ class SlideRow:
     case: str | None = None  # slides of one case share a report, and make one bag
     group: str | None = None  # its cell in the column that --group names, such as its site
     patient_key: str | None = None  # see patients.link_patients
+    lines: str | None = None  # the text with its line breaks, if it has any
+    cells: Mapping[str, str] = field(default_factory=dict, hash=False)  # by name: those asked for, unless blank
+
+    @property
+    def report(self) -> str:
+        """The text as it is laid out."""
+        return self.lines or self.text
+
+    def statements(self, fields: Sequence[str] = ()) -> list[Statement]:
+        """Those of its text. A cell in one of the columns `fields` adds its value, or takes the place of the text's."""
+        cells = {column_key(name): as_field(name, self.cells[name]) for name in fields if name in self.cells}
+        statements = []
+        for statement in statements_in(self.report):
+            cell = cells.get(column_key(statement.field or ""))
+            statements.append(statement if cell is None or cell.key == statement.key else cell)
+        keys = {statement.key for statement in statements}
+        return statements + [cell for cell in cells.values() if cell.key not in keys]
 
 
 def in_nfc(row: SlideRow) -> SlideRow:
     """With each accented letter as one character. Text that has passed through macOS may have two."""
     subtype = row.subtype and composed(row.subtype)
-    return replace(row, text=composed(row.text), subtype=subtype)
+    cells = {name: composed(cell) for name, cell in row.cells.items()}
+    return replace(row, text=composed(row.text), subtype=subtype, lines=row.lines and composed(row.lines), cells=cells)
+
+
+def named_columns(names: Iterable[str]) -> dict[str, str]:
+    """What a schema needs to find the columns of these names, if the table has them."""
+    return {NAMED + name: column_key(name) for name in names}
+
+
+def named_cells(cells: Mapping[str, str]) -> dict[str, str]:
+    """A row's cells in the `named_columns`, but for the blank ones."""
+    cleaned = {key.removeprefix(NAMED): clean_label(cell) for key, cell in cells.items() if key.startswith(NAMED)}
+    return {name: cell for name, cell in cleaned.items() if cell}
 
 
 def _read_sheet(
@@ -73,6 +104,8 @@ def _read_sheet(
     named = {index: repr(cell.strip()) for index, cell in enumerate(sheet.header) if cell.strip()}
     if group is not None and "group" not in sheet.columns:
         raise ValueError(f"{path}: no column {group!r} to group by; name one of {', '.join(named.values())}")
+    if "subtype" in sheet.columns and column_key(header := named[sheet.columns["subtype"]]) != "subtype":
+        notice(f"{path}: the column {header} is taken as the subtype; rename it if it is not what the slides show")
     unused = [name for index, name in named.items() if index not in sheet.columns.values()]
     if unused:
         notice(f"{path}: columns not used: {examples(unused)}")
@@ -101,7 +134,10 @@ def read_table(
         if not cells["id"] and not cells["image"]:
             raise ValueError(f"{where}: the id or image name is empty; fill it in, or remove the row")
         if "text" in sheet.columns:
-            cells["text"] = clean_caption(cells["text"], where)
+            typed = cells["text"]
+            cells["text"] = clean_caption(typed, where)
+            if not typed.isprintable():  # it has a line break or a tab
+                cells["lines"] = with_line_breaks(typed)
         cells["split"] = clean_split(cells["split"], where) or ""
         for column in LABELS:
             cells[column] = clean_label(cells[column])
@@ -133,6 +169,8 @@ def as_slide_rows(table: list[TableRow]) -> list[SlideRow]:
             split=cells["split"] or None,
             case=usual["case"][cells["case"]],
             group=usual["group"][cells["group"]],
+            lines=cells.get("lines"),
+            cells=named_cells(cells),
         )
         rows.append(row)
     return rows
@@ -146,7 +184,7 @@ def one_row_a_slide(table: list[TableRow], path: Path | str, notice: Callable[[s
         if slide.id not in slides:
             slides[slide.id] = slide
             first_seen[slide.id] = where.rpartition(", ")[2]
-        elif slide != slides[slide.id]:
+        elif replace(slide, lines=slides[slide.id].lines) != slides[slide.id]:
             raise ValueError(
                 f"{where}: id {slide.id!r} is also on {first_seen[slide.id]}, and the rows differ; keep one"
             )
@@ -168,8 +206,11 @@ def name_blanks(rows: list[SlideRow], path: Path | str, notice: Callable[[str], 
         notice(f"{path}: {len(ungrouped)} rows have no {group} to group by ({examples(ungrouped)})")
 
 
-def read_slide_table(path: Path | str, notice: Callable[[str], None], group: str | None = None) -> list[SlideRow]:
-    """One row a slide, in the file's order. `group` names the column that fills each row's `group`."""
-    rows = one_row_a_slide(read_table(path, notice, group), path, notice)
+def read_slide_table(
+    path: Path | str, notice: Callable[[str], None], group: str | None = None, named: Iterable[str] = ()
+) -> list[SlideRow]:
+    """One row a slide, in the file's order. The column `group` fills each row's `group`, and those `named` its `cells`."""
+    table = read_table(path, notice, group, columns=COLUMNS | named_columns(named))
+    rows = one_row_a_slide(table, path, notice)
     name_blanks(rows, path, notice, group)
     return rows

@@ -1,6 +1,6 @@
 """A slide's --n-best captions. A beam's differ only in wording, so these come from its votes or its diagnoses."""
 
-from plaincap.data.findings import as_sentence
+from plaincap.data.words import as_sentence
 from plaincap.nets.checkpoint import Checkpoint
 
 from .readings import Reading

@@ -102,7 +102,7 @@ class Captioner(ABC):
 
     def unused(self, options: Options) -> list[str]:
         """The options that were given, and that this model has no use for."""
-        return [name for name in options.given() if name not in self.OPTIONS]
+        return [name for name in options.changed() if name not in self.OPTIONS]
 
     @abstractmethod
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
@@ -126,12 +126,17 @@ class Captioner(ABC):
         """The microns per pixel that an input is taken to have, where that rests on the options and not on its file."""
         return None
 
+    def given_of(self, options: Options) -> Callable[[Input], dict[str, str]]:
+        """What is known of an input, in the columns that the model must be given. Conflicting values raise."""
+        return lambda _: {}
+
     def _checked(self, keywords: dict[str, Any]) -> Options:
         options = Options.of(keywords)
         unused = self.unused(options)
         if unused:
             raise ValueError(f"this model has no use for {', '.join(unused)}; leave that out")
         self.decoding(options)  # it refuses options that conflict, now rather than at the first result
+        self.given_of(options)
         return options
 
     def _only_source(self, path: str | os.PathLike, options: Options) -> Source:

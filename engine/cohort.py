@@ -17,12 +17,13 @@ from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.slides import LARGEST_PATCH, Source, find_table, open_bag, usual_size
 from plaincap.data.sources import slides_of
+from plaincap.data.streaming import Stream
 from plaincap.data.tables import SlideRow, in_nfc, read_slide_table
 from plaincap.data.vocab import Vocab
-from plaincap.nets.checkpoint import Checkpoint
+from plaincap.nets.checkpoint import Checkpoint, SlideModel
+from plaincap.nets.classifier import Kept, SlideClassifier
 from plaincap.nets.convnet import fold_batch_norm
 from plaincap.nets.packed import pack_linears
-from plaincap.nets.sgmt import SGMT
 from plaincap.nets.voting import stack_draws
 from plaincap.nets.whole import Patches, WholeSGMT
 
@@ -32,11 +33,12 @@ from .console import USER_ERRORS, notice
 from .devices import World
 from .fingerprint import Fingerprint, name_fault
 from .labels import Label, subtype_id
-from .readings import scan_slide
+from .readings import patches_of, scan_slide
 from .run_setup import Setup
 
 Note = Callable[[str, str], None]  # takes a slide's id, and why a file of it cannot be read
 EMPTY_BATCH = "no slide of a batch can be read; mend the files named above, and the same command resumes"
+SITE = "site"  # the column that names a slide's hospital, unless --group names another
 TRAINING_DRAW = 1  # added to a draw's seed, to tell it from the draws of inference
 
 
@@ -46,10 +48,14 @@ class UnreadableBatch(ValueError):
 
 @dataclass(frozen=True)
 class Slide:
-    row: SlideRow  # its line of the table
+    row: SlideRow  # its line of the table, with the text that is learnt
     bag: Bag  # its patches
-    label: Label | None = None  # for a model that reads every patch
-    report: str = ""  # its text as the table has it, of which the row may hold only a part
+    original: SlideRow  # the same with the table's own text
+    label: Label | None = None  # for a decoder that reads every patch
+
+
+def site_of(row: SlideRow) -> str | None:
+    return row.group or row.cells.get(SITE)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Cohort:
     rows: list[SlideRow]
     sources: dict[str, Source]
     slide_mpp: float | None  # of the slide files that record none
+    older_run: bool = False
 
     @classmethod
     def find(
@@ -71,18 +78,20 @@ class Cohort:
         run: Path | None = None,
         group: str | None = None,
         older_run: bool = False,
+        named: Sequence[str] = (),
     ) -> "Cohort":
         """`files` is the slides' folder, if not the table's. `run` is the folder of the run, which may be resuming.
 
         An `older_run`, of format 1 or 2, knows its data by a digest of the texts as they are spelled.
+        The columns that are `named` fill each row's `cells`.
         """
         table = find_table(data)
-        rows = sorted(read_slide_table(table, notice, group), key=lambda row: row.id)
+        rows = sorted(read_slide_table(table, notice, group, named), key=lambda row: row.id)
         if not older_run:
             rows = [in_nfc(row) for row in rows]
         rows, sources = match_rows(table, rows, files, max(LARGEST_PATCH, patch_size or 0), run)
         slide_files = {name: [slide.files for slide in slides_of(source)] for name, source in sources.items()}
-        return cls(table, link_patients(rows, slide_files), sources, slide_mpp)
+        return cls(table, link_patients(rows, slide_files), sources, slide_mpp, older_run)
 
     def introduce(self, mpp: float) -> None:
         for line in understood(self.table, self.sources, mpp, self.slide_mpp):
@@ -99,7 +108,7 @@ class Cohort:
         return "cases" if any(len(slides_of(source)) > 1 for source in self.sources.values()) else "slides"
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint.of_slides(self.rows, self.sources)
+        return Fingerprint.of_slides(self.rows, self.sources, self.older_run)
 
     def feature_width(self) -> int:
         """0 unless the slides are features."""
@@ -116,7 +125,7 @@ class Cohort:
     def slides(self, setup: Setup, faults: Container[str] = ()) -> list[Slide]:
         """Those in a run's split, with the tissue that it found in them. `faults` are the ids that have failed."""
         model = setup.checkpoint.model
-        assert isinstance(model, SGMT)
+        assert isinstance(model, SlideModel)
         preprocessing = setup.checkpoint.preprocessing
         bags = self.bags(preprocessing["size"], preprocessing["mpp"], model.config.features)
         for bag in bags:
@@ -129,7 +138,7 @@ class Cohort:
             # A test slide that still cannot be read stays, as a failure.
             if setup.split[row.id] == "test" and row.id in faults and (why := why_unreadable(bag)):
                 bag = Refused(row.id, why)
-            slides.append(Slide(row, bag, setup.labels.get(row.id), given.text))
+            slides.append(Slide(row, bag, given, setup.labels.get(row.id)))
         return slides
 
 
@@ -160,7 +169,7 @@ def open_slides(rows: Sequence[SlideRow], bags: Sequence[Bag], world: World, not
         return bag
 
     checked = world.share(lambda mine: world.ahead(check, mine), bags)
-    return [Slide(row, bag) for row, bag in zip(rows, checked, strict=True) if bag is not None]
+    return [Slide(row, bag, row) for row, bag in zip(rows, checked, strict=True) if bag is not None]
 
 
 def tissue_of(slides: Sequence[Slide]) -> dict[str, Tensor]:
@@ -185,7 +194,7 @@ def restore_tissue(bag: Bag, rows: np.ndarray) -> None:
 
 
 def cached(
-    model: SGMT, slides: list[Slide], sources: dict[str, Source], pre: dict[str, Any], root: Path, world: World
+    model: SlideModel, slides: list[Slide], sources: dict[str, Source], pre: dict[str, Any], root: Path, world: World
 ) -> list[Slide]:
     """The slides with a frozen backbone's features, in every orientation, in place of their pixels."""
     # The cache has one row a patch, with the bags laid end to end.
@@ -198,8 +207,8 @@ def cached(
         settings += ("own pixels",)  # version 0.2 cached the features of interpolated ones
 
     # The backbone runs as it does in caption.py. That changes a network, so it is done to a copy.
-    quick: SGMT
-    if isinstance(model, WholeSGMT) and model.config.encoder:
+    quick: SlideModel
+    if isinstance(model, WholeSGMT | SlideClassifier) and model.config.encoder:
         shared_weights = {id(weight): weight for weight in model.parameters()}  # they are large
         quick = copy.deepcopy(model, memo=shared_weights).eval()
         if world.plain_cpu:
@@ -302,3 +311,22 @@ def scan_batch(
         diagnoses=world.send(torch.tensor([label.diagnosis for label in labels])),
         terms=world.send(torch.tensor([label.terms for label in labels], dtype=torch.float32)),
     )
+
+
+def keep_batch(
+    slides: Sequence[Slide], model: SlideClassifier, views: int, seed: int, epoch: int, world: World, note: Note
+) -> dict[str, Kept]:
+    """The same for a classifier: by id, each slide's strongest patches and its mean."""
+    kept = {}
+    for slide in slides:
+        try:
+            stream = Stream(slide.bag, views, seed, epoch, TRAINING_DRAW, mapper=world.ahead)
+            kept[slide.row.id] = model.keep(patches.features for patches in patches_of(model, stream, world))
+        except USER_ERRORS as error:
+            note(slide.row.id, str(error))
+            continue
+        for why in stream.unreadable:
+            note(slide.row.id, why)
+    if not kept:
+        raise UnreadableBatch(EMPTY_BATCH)
+    return kept

@@ -72,11 +72,11 @@ def _as_format_1(table: Path, rows: list[SlideRow], run: Path | None, matched: M
         return None
     with suppress(ValueError, OSError, KeyError, TypeError):  # opening the run says what is wrong with it
         began_with = read_json(run / "run.json")["fixed"]["data"]
-        if matched and Fingerprint.of_slides(*matched).whole == began_with:
+        if matched and Fingerprint.of_slides(*matched, older_run=True).whole == began_with:
             return None
         sources = match_exactly(table, [row.id for row in rows])
         earlier = Matched([row for row in rows if row.id in sources], sources)
-        if Fingerprint.of_slides(*earlier).whole == began_with:
+        if Fingerprint.of_slides(*earlier, older_run=True).whole == began_with:
             return earlier
     return None
 

@@ -1,4 +1,4 @@
-"""SGMT in training, run over held-out slides by caption.py's own path: validation and calibration."""
+"""A slide model in training, run over held-out slides by caption.py's own path: validation and calibration."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,24 +13,26 @@ from torch import Tensor
 from plaincap.data.bags import Bag
 from plaincap.data.patients import patient_of
 from plaincap.data.sampling import Plan
+from plaincap.data.truth import field_names, has_nothing_false, verdicts
 from plaincap.metrics.summary import is_right, quick_scores
 from plaincap.metrics.tokenizer import tokenize
-from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.doubt import Doubt, patient_shares
+from plaincap.nets.checkpoint import Checkpoint, SlideModel
+from plaincap.nets.doubt import Doubt, least_confidence, patient_shares
+from plaincap.nets.regions import region_odds, rival_odds
 from plaincap.nets.sgmt import SGMT
 from plaincap.nets.voting import Ballot
-from plaincap.nets.whole import SMALL_BAG, WholeSGMT, region_odds, rival_odds
+from plaincap.nets.whole import SMALL_BAG, WholeSGMT
 
 from .cohort import EMPTY_BATCH, Note, Slide, UnreadableBatch
-from .console import Progress
+from .console import USER_ERRORS, Progress
 from .devices import World
 from .fingerprint import name_fault
 from .labels import subtype_id
 from .photo_evaluate import describe as describe
 from .readings import Reading, encode_slides, read_slides
 from .status import require_proof
-from .texts import CAPTIONS, FINDINGS, REPORTS
-from .wording import confirmed_details, follows_its_head, head_subtype, slide_caption, trusted_rule
+from .texts import CAPTIONS, REPORTS
+from .wording import slide_caption, trusted_rule
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,6 +41,7 @@ R = TypeVar("R")
 TYPICAL_PATCHES = 20_000
 TYPICAL_SLIDES = 5_000
 MEAN_PATCHES = 32  # give a slide's mean feature
+TRUE_WHEN_OK = 0.8  # the least share of a decoder's ok captions that have nothing false, whatever --caution is
 
 
 class UnreadablePart(ValueError):
@@ -66,13 +69,19 @@ class _Surveyed(NamedTuple):
 
 @dataclass
 class Examiner:
-    """Runs SGMT over slides, with the ranks sharing them. A slide that fails is noted and left out."""
+    """Runs a model over slides, with the ranks sharing them. A slide that fails is noted and left out."""
 
     checkpoint: Checkpoint
-    model: SGMT
+    model: SlideModel
     plan: Plan
     world: World
     note: Note = name_fault
+
+    @property
+    def decoder(self) -> SGMT:
+        """The model, for what only one that writes its captions can do."""
+        assert isinstance(self.model, SGMT)
+        return self.model
 
     def read(
         self, slides: Sequence[Slide], keep: Callable[[Reading], T], length: int | None = None, **changes: int
@@ -85,13 +94,20 @@ class Examiner:
         decoding = self.checkpoint.decoding
 
         def work(bags: Sequence[Bag]) -> Iterator[Reading | Exception]:
-            return read_slides(self.model, bags, plan, decoding["seed"], self.world, decoding["beam"], length=length)
+            return read_slides(self.decoder, bags, plan, decoding["seed"], self.world, decoding["beam"], length=length)
 
         return self._share(work, keep, slides)
 
-    def each(self, slides: Sequence[Slide], keep: Callable[[Reading], T], **changes: int) -> list[T]:
-        """As `read`, without the slides."""
-        return [kept for _, kept in self.read(slides, keep, **changes)]
+    def one_by_one(self, work: Callable[[Bag], T], slides: Sequence[Slide]) -> list[tuple[Slide, T]]:
+        """Each slide for which `work` raises no user's error, with what it gives."""
+
+        def attempt(bag: Bag) -> T | Exception:
+            try:
+                return work(bag)
+            except USER_ERRORS as error:
+                return error
+
+        return self._share(lambda bags: map(attempt, bags), lambda outcome: outcome, slides)
 
     def means(self, slides: Sequence[Slide]) -> dict[str, Tensor]:
         """By id, the mean feature of a sample of the slide's patches."""
@@ -119,6 +135,10 @@ class Examiner:
 
     def features(self, slides: Sequence[Slide]) -> Tensor:
         """The backbone's features of a sample of patches, as many from each slide."""
+        return torch.cat([features for _, features in self.samples(slides)])
+
+    def samples(self, slides: Sequence[Slide]) -> list[tuple[Slide, Tensor]]:
+        """The same, slide by slide."""
         slides = slides[:: len(slides) // TYPICAL_SLIDES + 1]
         patches = min(64, TYPICAL_PATCHES // len(slides))
 
@@ -129,16 +149,15 @@ class Examiner:
 
         self.model.eval()
         seed = self.checkpoint.decoding["seed"]
-        encoded = self._share(
+        return self._share(
             lambda bags: encode_slides(self.model, bags, plan, seed, self.world),
             lambda slide: slide.features.cpu(),
             slides,
         )
-        return torch.cat([features for _, features in encoded])
 
     def quick_scores(self, slides: Sequence[Slide], **changes: int) -> dict[str, float]:
         """With one vote: the captions' scores and, if there is one, the subtype head's. Whole reports take too long."""
-        writes_reports = bool(self.model.config.window)
+        writes_reports = bool(self.decoder.config.window)
         length = 1 if writes_reports else None
         ballots = self.read(slides, lambda reading: reading.ballot, length, votes=1, **changes)
         rows = [slide.row for slide, _ in ballots]
@@ -197,19 +216,29 @@ class Examiner:
 
         measured = self.read(held_out, measure, length=1 if self._head_speaks_for_reports else None)
 
-        if self.checkpoint.about.get("text") == FINDINGS and follows_its_head(self.checkpoint) and (val or unseen):
-            self._confirm_details([(slide, one.ballot) for slide, one in measured])
+        # A caption is true if its diagnosis is right, and the slide's own row bears out all that it says.
+        fields = field_names(slide.original for slide in [*train, *val])
+        right = [self._is_right(slide, one.ballot) for slide, one in measured]
+        true = []
+        for (slide, one), diagnosed in zip(measured, right, strict=True):
+            found = verdicts(slide_caption(self.checkpoint, one.ballot), slide.original, fields)
+            true.append(
+                diagnosed
+                if self._head_speaks_for_reports
+                else (diagnosed or not slide.row.subtype) and has_nothing_false(found)
+            )
 
         # The slides that the distance was fitted to would make its limit too tight.
         fitted = {slide.row.id for slide in train} if val else set()
-        right = [self._is_right(slide, one.ballot) for slide, one in measured]
         doubt.calibrate(
             ballots=[one.ballot for _, one in measured],
             distances=[one.distance for slide, one in measured if slide.row.id not in fitted],
             subtypes=[self._truth(slide) for slide, _ in measured],
-            right=right,
+            right=true,
             caution=caution,
         )
+        confidences = [doubt.confidence(one.ballot) for _, one in measured]
+        doubt.threshold = max(doubt.threshold, least_confidence(confidences, true, TRUE_WHEN_OK))
 
         # Nothing is ok unless slides that the model has not trained on show that it beats the commonest answer.
         patients = [patient_of(slide.row) for slide, _ in measured]
@@ -240,23 +269,11 @@ class Examiner:
             small = median(one.patches for _, one in surveyed) <= SMALL_BAG
             model.set_probe_share(scorer_logits[in_val], means[in_val], diagnoses[in_val], small)
 
-    def _confirm_details(self, ballots: Sequence[tuple[Slide, Ballot]]) -> None:
-        checkpoint = self.checkpoint
-        checkpoint.details = None
-        if not checkpoint.subtypes:  # there would be no name to fall back on
-            return
-        right = [(slide, ballot) for slide, ballot in ballots if head_subtype(checkpoint, ballot) == slide.row.subtype]
-        checkpoint.details = confirmed_details(
-            captions=[slide_caption(checkpoint, ballot) for _, ballot in right],
-            subtypes=[slide.row.subtype or "" for slide, _ in right],
-            reports=[slide.report for slide, _ in right],
-        )
-
     @property
     def _head_speaks_for_reports(self) -> bool:
-        """Whole reports take long to write. Those that state the head's subtype are right just when it is."""
+        """Whole reports take long to write. None is ever ok, so the head alone is calibrated."""
         checkpoint = self.checkpoint
-        return checkpoint.about.get("text") == REPORTS and follows_its_head(checkpoint) and bool(checkpoint.subtypes)
+        return checkpoint.about.get("text") == REPORTS and bool(checkpoint.subtypes)
 
     def _is_right(self, slide: Slide, ballot: Ballot) -> bool:
         if ballot.logits is not None and self._judges_the_head(slide):

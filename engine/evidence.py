@@ -10,11 +10,10 @@ from PIL import Image, ImageDraw
 
 from plaincap.data.bags import Bag, pixels_of
 from plaincap.data.cases import CaseBag
-from plaincap.data.vocab import Vocab
+from plaincap.data.statements import in_one_line
 
-from .findings import STATED_COLOUR, TOP_PATCHES, Finding, attended
+from .findings import STATED_COLOUR, TOP_PATCHES, Finding
 from .markup import Html, figure, picture, table, tag
-from .readings import Reading
 from .records import Result
 
 HEAT = STATED_COLOUR
@@ -67,46 +66,29 @@ def section(result: AnyResult, *parts: Html) -> Html:
     """One input's id, status, caption and warnings, above `parts`."""
     result = Result.of(result)
     heading = tag("h2", result.id, tag("span", result.status, class_=result.status))
-    text = tag("p", result.caption or result.error or "", class_="caption")
+    text = tag("p", in_one_line(result.caption or "") or result.error or "", class_="caption")
     warnings = tag("ul", *(tag("li", warning) for warning in result.warnings))
     return tag("section", heading, text, warnings, *parts)
 
 
-def slide_evidence(vocab: Vocab, result: AnyResult, reading: Reading, findings: Sequence[Finding] = ()) -> Html:
-    """A slide's part of the page: its figures, and a map for the caption's finding and for each rival."""
-    result = Result.of(result)
-    findings = findings or [attended(result.caption or "", reading, [0])]
-    votes = [] if reading.survey else [(vocab.decode(tokens), share) for tokens, share in reading.ballot.captions]
+def slide_evidence(
+    result: Result, bag: Bag, findings: Sequence[Finding], votes: Sequence[tuple[str, float]] = ()
+) -> Html:
+    """A slide's part of the page: its figures, and a map for each finding. `votes` are captions with their shares."""
+    if not findings:
+        return section(result, _figures(result, votes))
 
     # All findings share one picture of the slide or, where the patches' places are unknown, of the patches in rows.
     shown = sorted(findings[0].patches.tolist())
-    overview = reading.bag.overview(shown)
-    if overview is None and reading.bag.has_pixels:
-        shown, overview = _in_rows(reading.bag, findings)
+    overview = bag.overview(shown)
+    if overview is None and bag.has_pixels:
+        shown, overview = _in_rows(bag, findings)
 
     strongest = sorted({patch for finding in findings for patch in finding.patches[:TOP_PATCHES].tolist()})
-    pixels = pixels_of(reading.bag, strongest)
-    bag = reading.bag
+    pixels = pixels_of(bag, strongest)
     slides = {patch: bag.slide_of(patch)[0].id for patch in strongest} if isinstance(bag, CaseBag) else {}
     panels = [_panel(finding, pixels, shown, overview, slides) for finding in findings]
     return section(result, *panels, _figures(result, votes))
-
-
-def slide_section(
-    result: AnyResult,
-    votes: Sequence[tuple[str, float]],
-    attention: dict[int, float],
-    pixels: dict[int, np.ndarray],
-    overview: tuple[Image.Image, np.ndarray] | None,
-) -> Html:
-    """The same from parts. `attention` and `pixels` go by patch, and `overview` has a box for each of `attention`."""
-    result = Result.of(result)
-    ranked = sorted(attention, key=lambda patch: -attention[patch])
-    scores = np.array([attention[patch] for patch in ranked])
-    finding = Finding(result.caption or "", np.array(ranked), scores, TOP_PATCHES, from_votes=True)
-    if overview is None and pixels:
-        overview = mosaic([pixels[patch] for patch in attention])
-    return section(result, _panel(finding, pixels, list(attention), overview, {}), _figures(result, votes))
 
 
 def _in_rows(bag: Bag, findings: Sequence[Finding]) -> tuple[list[int], tuple[Image.Image, np.ndarray]]:
@@ -170,9 +152,15 @@ def _figures(result: Result, votes: Sequence[tuple[str, float]]) -> Html:
     probabilities = result.probabilities or {}
     if result.subtype and not probabilities:
         probabilities = {result.subtype: result.subtype_probability or 0.0}
-    if probabilities:
+    if probabilities and result.assessable is not False:
         likeliest = sorted(probabilities.items(), key=lambda item: -item[1])[:6]
         columns.append(tag("div", tag("h3", "Subtypes"), table([], [(f"{p:.1%}", name) for name, p in likeliest])))
+    if result.statements:
+        rows = []
+        for one in result.statements:
+            text = f"{one['field']}: {one['value']}" if one["field"] else one["value"]
+            rows.append((f"{one['probability']:.1%}", text, "stated" if one["stated"] else "not stated"))
+        columns.append(tag("div", tag("h3", "Statements"), table([], rows)))
     if votes:
         columns.append(tag("div", tag("h3", "Votes"), table([], [(f"{share:.0%}", text) for text, share in votes])))
     return tag("div", *columns, class_="row")

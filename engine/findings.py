@@ -10,14 +10,15 @@ from torch import Tensor
 
 from plaincap.data.bags import Bag, Grid
 from plaincap.data.cases import CaseBag
+from plaincap.data.sampling import Sample
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.diagnosis import stated
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.whole import region_odds, rival_odds
+from plaincap.nets.regions import region_odds, rival_odds
 
 from .console import USER_ERRORS
 from .readings import Reading
-from .records import TopPatch
+from .records import Result, Rival, TopPatch
 from .wording import trusted_rule
 
 TOP_PATCHES = 8
@@ -29,7 +30,7 @@ RIVAL_COLOUR = (0, 200, 255)  # neither is near the pink and violet of tissue
 
 @dataclass(frozen=True)
 class Finding:
-    name: str  # a subtype or, for a model that has none, the caption
+    name: str  # a subtype, a statement or, for a decoder without subtypes, the caption
     patches: np.ndarray  # numbers in the bag, strongest first
     scores: np.ndarray  # of those: the scorer's probability or, from votes, attention, where 1 is an even share
     marked: int  # how many of the first make up its regions
@@ -51,25 +52,25 @@ def findings_of(checkpoint: Checkpoint, reading: Reading) -> list[Finding]:
 
     diagnoses = reading.survey.diagnoses
     odds = rival_odds(reading.survey.odds, diagnoses[0])
-    regions = region_odds(odds)
     findings = []
     for diagnosis, caption in zip(diagnoses, captions, strict=True):
-        # Ranked by log-odds, since many patches may have a probability that rounds to 1.
-        ranked, order = odds[:, diagnosis].sort(descending=True, stable=True)
-
-        # The stated finding's regions are the patches that favour it; a rival's, those that made it one.
-        is_rival = diagnosis != diagnoses[0]
-        lowest = reading.survey.limits[diagnosis] if is_rival else 0.0
-        finding = Finding(
-            name=checkpoint.subtypes[diagnosis] if checkpoint.subtypes else caption,
-            patches=reading.drawn.patches[order.numpy()],
-            scores=ranked.sigmoid().numpy(),
-            marked=max(1, int((ranked > lowest).sum())),
-            is_rival=is_rival,
-            support=float(regions[diagnosis].sigmoid()),
-        )
-        findings.append(finding)
+        name = checkpoint.subtypes[diagnosis] if checkpoint.subtypes else caption
+        limit = None if diagnosis == diagnoses[0] else float(reading.survey.limits[diagnosis])
+        findings.append(scored(name, reading.drawn, odds[:, diagnosis], limit))
     return findings
+
+
+def scored(name: str, drawn: Sample, odds: Tensor, rival_limit: float | None = None) -> Finding:
+    """From each patch's log-odds. Its regions are the patches that favour it or, for a rival, that are past its limit."""
+    ranked, order = odds.sort(descending=True, stable=True)  # many patches may have a probability that rounds to 1
+    return Finding(
+        name=name,
+        patches=drawn.patches[order.numpy()],
+        scores=ranked.sigmoid().numpy(),
+        marked=max(1, int((ranked > (rival_limit or 0.0)).sum())),
+        is_rival=rival_limit is not None,
+        support=float(region_odds(odds[:, None]).sigmoid()),
+    )
 
 
 def _from_votes(checkpoint: Checkpoint, reading: Reading, captions: Sequence[str]) -> list[Finding]:
@@ -152,6 +153,18 @@ def _grid_of(slide: Bag) -> Grid | None:
         return slide.grid()
     except USER_ERRORS:  # damaged coordinates cost the places, not the caption
         return None
+
+
+def with_rivals(result: Result, findings: Sequence[Finding], bag: Bag) -> tuple[Result, list[str]]:
+    """The result with the rivals among these findings, and a warning for each."""
+    rivals = []
+    warnings = []
+    for finding in findings:
+        if finding.is_rival:
+            top = top_patches(finding, bag)
+            rivals.append(Rival(finding=finding.name, score=round(finding.support, 4), top_patches=top))
+            warnings.append(rival_warning(finding, top))
+    return replace(result, rivals=rivals), warnings
 
 
 def rival_warning(rival: Finding, top: Sequence[TopPatch]) -> str:

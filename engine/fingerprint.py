@@ -27,8 +27,12 @@ class Fingerprint:
     files: Mapping[str, Sequence[str]]  # and its files
 
     @classmethod
-    def of_slides(cls, rows: Sequence[SlideRow], sources: Mapping[str, Source]) -> "Fingerprint":
+    def of_slides(cls, rows: Sequence[SlideRow], sources: Mapping[str, Source], older_run: bool) -> "Fingerprint":
+        """An `older_run`, of format 1 or 2, knows nothing of line breaks."""
         labels = {row.id: _spelled(row) for row in rows}
+        for row in rows:
+            if not older_run and (row.lines or row.cells):
+                labels[row.id] += ascii([row.lines, sorted(row.cells.items())])
         files = {row.id: sources[row.id].files for row in rows}
         table = "[" + ", ".join(labels.values()) + "]"
         all_files = [file for row in rows for file in files[row.id]]

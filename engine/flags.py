@@ -43,11 +43,21 @@ METAVARS = {
     Path: "PATH",
     str: "SOURCE",
     "--group": "COLUMN",
+    "--fields": "A,B",
+    "--given": "A,B",
     "--folds": "K",
     "--patch-size": "N",
     "--views": "N",
     "--prototypes": "N-N-N",
 }
+
+
+def column_names(text: str) -> list[str]:
+    """A parser for argparse."""
+    names = [name.strip() for name in text.split(",")]
+    if not all(any(character.isalnum() for character in name) for name in names) or "=" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of the table's columns, such as grade,er")
+    return list(dict.fromkeys(names))
 
 
 def split_seed(args: argparse.Namespace) -> int:

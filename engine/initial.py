@@ -18,7 +18,9 @@ from plaincap.data.tables import examples
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.adapt import grow
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint
+from plaincap.nets.classifier import SlideClassifier
 from plaincap.nets.sgmt import SGMT
+from plaincap.nets.whole import WholeSGMT
 
 from .console import notice
 from .devices import World
@@ -30,7 +32,14 @@ from .starter import checkpoint_file
 SHAPE = ("backbone", "width", "heads", "hidden", "layers")
 # Fields of a config on which no weight depends. Each has a flag of the same name.
 SETTINGS = {"ptsn": ("frozen", "dropout", "drop_path"), "sgmt": ("freeze", "dropout", "feature_dropout")}
-MAY_DIFFER = {*SETTINGS["ptsn"], *SETTINGS["sgmt"], "views", "weights"}  # from the file, if they are typed
+MAY_DIFFER = {
+    *SETTINGS["ptsn"],
+    *SETTINGS["sgmt"],
+    "views",
+    "weights",
+    "fields",
+    "given",
+}  # from the file, if they are typed
 FOR_NEW_MODELS = ("weights", "word_vectors", "clustering", "concepts")
 WHY_UNUSED = "--init gives the architecture and the weights"
 
@@ -112,35 +121,39 @@ def adapted(
     vocab = Vocab(**start.vocabulary)
     tokenised = [pieces(caption, vocab.written) for caption in captions]
     new_words = _new_words(vocab, tokenised, min_count) if captions else []
-    new_subtypes = _new_subtypes(start.subtypes, subtypes)
+    added_subtypes = new_subtypes(start.subtypes, subtypes)
 
     # What may change without a weight changing.
     model = start.model
     settings = {name: getattr(args, name) for name in SETTINGS[start.kind]}
     longest = max((len(tokens) for tokens in tokenised), default=0)
+    assert not isinstance(model, SlideClassifier)
     settings["length"] = max(model.config.length, longest + 1)  # with the end token
     if isinstance(model, SGMT):
         settings["window"] = model.config.window or window
+    if isinstance(model, WholeSGMT) and captions:  # a model of version 0.2 that trains on is no longer corrected
+        settings["own_words"] = False
     if names_an_encoder(model) and model.config.encoder:
-        settings["encoder"] = model.config.encoder | {"source": _from_anywhere(args.weights)}
+        settings["encoder"] = model.config.encoder | {"source": from_anywhere(args.weights)}
 
     preprocessing = dict(start.preprocessing)
     if isinstance(model, SGMT) and not model.config.features:
         preprocessing["views"] = args.views
 
+    assert not isinstance(model, SlideClassifier)
     torch.manual_seed(args.seed)
     return replace(
         start,
-        model=grow(model, len(new_words), len(new_subtypes), **settings),
+        model=grow(model, len(new_words), len(added_subtypes), **settings),
         vocabulary=Vocab(vocab.words + new_words, vocab.written).to_dict(),
         preprocessing=preprocessing,
-        subtypes=start.subtypes + new_subtypes,
+        subtypes=start.subtypes + added_subtypes,
         doubt=None,  # it was calibrated for other weights and other slides
-        details=None,  # likewise
+        details=None if captions else start.details,
     )
 
 
-def _from_anywhere(source: str) -> str:
+def from_anywhere(source: str) -> str:
     """--weights may be a local copy of the model's encoder, which must then be found from any folder."""
     local = Path(source).expanduser()
     return os.path.abspath(local) if local.exists() else source
@@ -165,7 +178,7 @@ def _new_words(vocab: Vocab, captions: Sequence[Sequence[str]], min_count: int) 
     return added
 
 
-def _new_subtypes(known: list[str], subtypes: Iterable[str]) -> list[str]:
+def new_subtypes(known: list[str], subtypes: Iterable[str]) -> list[str]:
     added = sorted(set(subtypes) - set(known))
     if not added:
         return []
@@ -203,14 +216,22 @@ def _flags_of(path: Path, kind: str) -> dict[str, Any]:
             raise ValueError(f"{path} is a model from train_{saved['kind']}.py; {wanted}")
 
         config = saved["config"]
-        flags = {name: config[name] for name in (*SHAPE, *SETTINGS[kind])}
+        if catalogue := saved.get("catalogue"):
+            flags = {"backbone": config["backbone"], "feature_dropout": config["feature_dropout"], "freeze": "backbone"}
+            flags |= {
+                "text": "findings",
+                "fields": catalogue["fields"] or None,
+                "given": list(catalogue["given"]) or None,
+            }
+        else:
+            flags = {name: config[name] for name in (*SHAPE, *SETTINGS[kind])}
         if config.get("encoder"):
             flags["weights"] = config["encoder"]["source"]
         if kind == "ptsn":
             flags["prototypes"] = "-".join(str(count) for count in config["prototypes"]) or "none"
             return flags
 
-        flags["every_patch"] = "diagnoses" in config
+        flags["every_patch"] = "diagnoses" in config or bool(catalogue)
         flags["subtype_token"] = bool(saved.get("subtypes"))
         flags["stages"] = "".join(str(stage) for stage in config["stages"])
         flags["patch_size"] = saved["preprocessing"]["size"]
@@ -235,6 +256,9 @@ def _check_same_file(args: argparse.Namespace, initial: Initial) -> None:
 
 
 def _refuse_impossible(parser: TrainingParser, args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    for name in parser.given.intersection(flags, ["fields", "given"]):
+        if args.epochs == 0 and getattr(args, name) != flags[name]:
+            raise ValueError(f"--epochs 0 learns nothing new, so it cannot change {args.init}'s --{name}; drop one")
     if parser.kind != "sgmt" or flags["backbone"] == "none":
         return
     if flags["every_patch"] and "freeze" in parser.given and args.freeze != "backbone":

@@ -21,9 +21,10 @@ class Origin:
     mpp: float | None  # the scale that it was taken to have, where its files do not say
     slides: dict[str, str] = field(default_factory=dict)  # each one's name -> a file of it; empty in format 2
     missing: list[str] = field(default_factory=list)  # the slides of its case that it lacked
+    given: dict[str, str] = field(default_factory=dict)  # what the model was told of it
 
     @classmethod
-    def of(cls, source: Source, mpp: float | None) -> "Origin | None":
+    def of(cls, source: Source, mpp: float | None, given: dict[str, str]) -> "Origin | None":
         """None for an input that has no files."""
         files = source.files
         if not files:
@@ -39,7 +40,7 @@ class Origin:
             content = content_digest(files)
             changed = "unreadable"
         slides = {slide.id: os.path.abspath(slide.files[0]) for slide in slides_of(source) if slide.files}
-        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing_from(source))
+        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing_from(source), given)
 
     def lacks_slides_of(self, earlier: "Origin") -> bool:
         """Whether a result made now would leave out a slide that `earlier` had, as in another part of one case."""
@@ -57,7 +58,7 @@ class Origin:
 
     def outdates(self, earlier: "Origin") -> bool:
         """Whether a result made from `earlier` must be made again. Moving or copying the files is no reason."""
-        if self.content != earlier.content or self.missing != earlier.missing:
+        if self.content != earlier.content or self.missing != earlier.missing or self.given != earlier.given:
             return True
         if self.folder == earlier.folder and self.changed != earlier.changed:
             return True

@@ -48,7 +48,7 @@ def new_setup(photos: list[Photo], args: argparse.Namespace, run: Run) -> Setup:
     captions = [tokenize(text) for photo in with_texts(training, texts) for text in photo.captions]
     if args.init:
         checkpoint = adapted(args, run, captions, min_count=args.min_count)
-        new_words = checkpoint.model.config.words - read_checkpoint(args.init)["config"]["words"]
+        new_words = len(checkpoint.vocabulary["words"]) - read_checkpoint(args.init)["config"]["words"]
     else:
         new_words = 0
         model, vocab = new_model(args, captions, run)

@@ -150,7 +150,7 @@ def judge(checkpoints: Sequence[Checkpoint], name: str, reading: PhotoReading, n
         confidence = round(doubt.confidence(reading.ballot), 4)
 
     # or if it loops or was cut off.
-    length = max(checkpoint.model.config.length for checkpoint in checkpoints)
+    length = max(one.model.config.length for one in checkpoints if isinstance(one.model, PTSN))
     reasons += faults_of(caption, reading.tokens, length)
 
     alternatives = []

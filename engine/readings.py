@@ -18,16 +18,16 @@ from plaincap.data.bags import Bag
 from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.streaming import Stream
 from plaincap.nets.layers import END
-from plaincap.nets.sgmt import SGMT
+from plaincap.nets.regions import patch_odds, rival_odds, rivals_of
+from plaincap.nets.sgmt import SGMT, PatchModel
 from plaincap.nets.voting import Ballot, CaptionShare, hold_votes
-from plaincap.nets.whole import Patches, Scan, WholeSGMT, patch_odds, region_odds, rival_odds
+from plaincap.nets.whole import Patches, Scan, WholeSGMT
 
 from .console import USER_ERRORS, Progress
 from .devices import World
 
 SLIDES_A_SEARCH = 16
 SLIDES_AHEAD = 8  # the votes on one slide can hold 170 MB of pixels
-MAX_RIVALS = 3
 
 
 class Survey(NamedTuple):
@@ -108,7 +108,7 @@ def read_slides(
 
 
 def encode_slides(
-    model: SGMT, bags: Iterable[Bag], plan: Plan, seed: int, world: World
+    model: PatchModel, bags: Iterable[Bag], plan: Plan, seed: int, world: World
 ) -> Iterator[Encoded | Exception]:
     """Each slide's drawn patches through the backbone."""
 
@@ -145,6 +145,17 @@ def _vote(model: SGMT, slides: Sequence[Encoded], beam: int, attention: bool, le
 # Every patch
 
 
+def patches_of(model: PatchModel, stream: Stream, world: World, progress: bool = False) -> Iterator[Patches]:
+    """A slide's features, chunk by chunk."""
+    meter = Progress("patches", stream.total)
+    for chunk in stream:
+        features = model.features(world.send(torch.from_numpy(chunk.inputs)))
+        yield Patches(features, world.send(torch.from_numpy(chunk.lots)))
+        if progress:
+            meter.update(int(chunk.patches[-1]) + 1, stream.bag.id)
+    meter.clear()
+
+
 def scan_slide(
     model: WholeSGMT,
     bag: Bag,
@@ -155,21 +166,11 @@ def scan_slide(
     blur: bool = False,
 ) -> Scanned | Exception:
     """All of a slide's patches through the backbone and the scorer, once. Training does this too, with `blur`."""
-
-    def chunks(stream: Stream) -> Iterator[Patches]:
-        meter = Progress("patches", stream.total)
-        for chunk in stream:
-            features = model.features(world.send(torch.from_numpy(chunk.inputs)))
-            patches = Patches(features, world.send(torch.from_numpy(chunk.lots)))
-            yield patches.blurred() if blur else patches
-            if progress:
-                meter.update(int(chunk.patches[-1]) + 1, bag.id)
-        meter.clear()
-
     try:
         stream = Stream(bag, plan.views, *seed, mapper=world.ahead)
+        chunks = (patches.blurred() if blur else patches for patches in patches_of(model, stream, world, progress))
         with world.autocast():
-            return Scanned(stream, model.scan(chunks(stream), plan.patches))
+            return Scanned(stream, model.scan(chunks, plan.patches))
     except USER_ERRORS as error:
         return error
 
@@ -198,7 +199,7 @@ def _describe(model: WholeSGMT, slides: Sequence[Scanned], plan: Plan, beam: int
         first, *rivals = [row for row, owner in enumerate(owners) if owner == i]
         captions = [CaptionShare(written[first], 1.0), *(CaptionShare(written[row], 0.0) for row in rivals)]
         ballot = Ballot(captions, likelihoods[first], diagnosis_logits[i], attention=None)
-        readings.append(Reading(stream.bag, _as_sample(stream), scan.kept.sample(plan.patches), ballot, surveys[i]))
+        readings.append(Reading(stream.bag, as_sample(stream), scan.kept.sample(plan.patches), ballot, surveys[i]))
     return readings
 
 
@@ -206,13 +207,11 @@ def _survey(model: WholeSGMT, scan: Scan, scorer_logits: Tensor, stated: int) ->
     """A rival is another diagnosis whose strongest region is both confident and unusual in a slide of this one."""
     odds = patch_odds(scan.logits[:, : model.config.diagnoses]).cpu()
     limits = model.region_limits[stated].cpu()
-    strength = region_odds(rival_odds(odds, stated))
-    strongest_first = strength.argsort(descending=True, stable=True).tolist()
-    rivals = [other for other in strongest_first if other != stated and strength[other] > limits[other]]
-    return Survey(odds, [stated, *rivals[:MAX_RIVALS]], limits, scorer_logits, scan.mean.cpu())
+    rivals = rivals_of(rival_odds(odds, stated), stated, limits)
+    return Survey(odds, [stated, *rivals], limits, scorer_logits, scan.mean.cpu())
 
 
-def _as_sample(stream: Stream) -> Sample:
+def as_sample(stream: Stream) -> Sample:
     """One draw that holds every readable patch."""
     patches = np.array(stream.patches)
     return Sample(

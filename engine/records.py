@@ -12,6 +12,9 @@ from .flags import COUNT, MPP, REAL, SEED, WHOLE
 from .markup import Html
 
 LAYOUTS = ("auto", "one", "many")
+# The captions of a slide that is declined, and of one for which no statement passes.
+CANNOT_ASSESS = "Cannot assess: this slide is unlike those that the model was trained on."
+NO_STATEMENT = "The model can make no checked statement about this slide."
 LIMITS = {
     "beam": COUNT,
     "n_best": COUNT,
@@ -41,6 +44,7 @@ class Options:
     mpp: float | None = None  # of the input
     layout: str = "auto"
     cases: str | os.PathLike | None = None  # a table of ids that says which slides make a case, or "none"
+    given: Mapping[str, str] | None = None  # what is known of every slide, such as {"organ": "Kidney"}
 
     # For photos
     word_bonus: float | None = None
@@ -63,6 +67,8 @@ class Options:
                     raise ValueError(f"{name}: {error}") from None
         if checked.get("layout", "auto") not in LAYOUTS:
             raise ValueError(f"layout: {checked['layout']!r} is not one of {', '.join(LAYOUTS)}")
+        if not isinstance(checked.get("given") or {}, Mapping):
+            raise TypeError('given: write it as {"organ": "Kidney"}')
         return cls(**checked)
 
     @classmethod
@@ -70,7 +76,7 @@ class Options:
         flags: dict[str, Any] = vars(args) | {"infer_patches": vars(args).get("patches")}
         return cls(**{option.name: flags[option.name] for option in fields(cls) if option.name in flags})
 
-    def given(self) -> list[str]:
+    def changed(self) -> list[str]:
         """The names of those that are not at their default."""
         return [option.name for option in fields(self) if getattr(self, option.name) != option.default]
 
@@ -126,6 +132,15 @@ class Rival(TypedDict):
     top_patches: list[TopPatch]
 
 
+class Stated(TypedDict):
+    """A statement that the model has shown it can read, in slides of this diagnosis."""
+
+    field: str | None  # in lower case; None for a sentence
+    value: str
+    probability: float
+    stated: bool  # whether the caption has it
+
+
 class Alternative(TypedDict):
     """One of the --n-best captions."""
 
@@ -156,6 +171,8 @@ class Result:
 
     error: str | None = None  # why there is no caption
     n_best: list[Alternative] = field(default_factory=list)  # if they were asked for; the first is `caption`
+    statements: list[Stated] = field(default_factory=list)  # from --preset whole
+    assessable: bool | None = None  # False if the model declines the slide
 
     @classmethod
     def failure(cls, name: str, error: object) -> "Result":

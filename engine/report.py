@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from PIL import Image
 
 from plaincap.data.cells import examples
+from plaincap.data.statements import in_one_line
 from plaincap.metrics.clinical import ClinicalScores
 from plaincap.metrics.diagnosis import Confusion
 from plaincap.metrics.summary import (
@@ -53,6 +54,7 @@ BASELINE_NOTES = {
 }
 UNDEFINED = "–"
 SHOWN_CASES = 5  # of the best, of the worst, and in the terminal
+SHOWN_CHECKS = 200
 SHOWN_REFERENCES = 5  # of one case
 SHOWN_CHARACTERS = 300  # of a long caption or reference
 
@@ -80,7 +82,7 @@ def publish(
     run.finish()
     for case in cases[:: len(cases) // SHOWN_CASES + 1]:
         print(printable(case.id))
-        print(printable(f"  caption:   {shortened(case.caption, SHOWN_CHARACTERS)}"))
+        print(printable(f"  caption:   {shortened(in_one_line(case.caption), SHOWN_CHARACTERS)}"))
         print(printable(f"  reference: {shortened(case.references[0], SHOWN_CHARACTERS)}"))
 
 
@@ -98,6 +100,12 @@ def training_report(
         parts += _scoreboard(scores, len(cases))
     if "slides" in scores or "clinical" in scores:
         parts += _diagnosis(scores)
+    if "statements" in scores:
+        parts += _statements(scores)
+    if scores.get("checks"):
+        parts += _checks(scores["checks"])
+    if "by_group" in scores:
+        parts += [tag("h2", "By group"), _shares_table(scores["by_group"])]
     if "comparison" in scores:
         parts += _comparison(scores["comparison"]["other"], scores["comparison"]["figures"])
     if scores.get("folds"):
@@ -228,6 +236,46 @@ def _confusion(confusion: Confusion) -> list[Html]:
     return [tag("h3", "Confusion matrix"), table(header, matrix)]
 
 
+def _shares_table(rows: dict[str, dict[str, Any]]) -> Html:
+    header = [name.replace("_", " ") for name in next(iter(rows.values()), {})]
+    lines = []
+    for name, row in rows.items():
+        lines.append([name, *(cell if isinstance(cell, int) else _estimate(cell, form=".1%") for cell in row.values())])
+    return table(["", *header], lines)
+
+
+def _statements(scores: Scores) -> list[Html]:
+    text = f"{scores['nothing_false']:.1%} of the captions have the right diagnosis and nothing false"
+    if scores["ok_nothing_false"] is not None:
+        text += f", and {scores['ok_nothing_false']:.1%} of those that are ok"
+    note = "The base rate is how often the commonest value of a slide's true subtype is right."
+    return [
+        tag("h2", "Statements"),
+        tag("p", f"{text}."),
+        _shares_table(scores["statements"]),
+        tag("p", note, class_="note"),
+    ]
+
+
+def _checks(checks: Sequence[Mapping[str, Any]]) -> list[Html]:
+    """What the folds over the training and validation slides found, commonest first."""
+    made = []
+    never = []
+    for check in sorted(checks, key=lambda check: -check["patients"]):
+        cells = [check["subtype"] or "", check["statement"], check["patients"]]
+        if check["why_never"]:
+            never.append([*cells, check["why_never"]])
+        else:
+            made.append([*cells, f"{check['threshold']:.2f}"])
+
+    header = ["subtype", "statement", "patients"]
+    parts = [tag("h3", "Statements that may be made"), table([*header, "above the probability"], made)]
+    parts += [tag("h3", "Statements that are never made"), table([*header, "why"], never[:SHOWN_CHECKS])]
+    if len(never) > SHOWN_CHECKS:
+        parts.append(tag("p", f"scores.json lists {len(never) - SHOWN_CHECKS:,} more.", class_="note"))
+    return parts
+
+
 def _comparison(other: str, figures: dict[str, Any]) -> list[Html]:
     """score.py's --compare with the predictions in the file `other`."""
     rows = []
@@ -253,7 +301,9 @@ def _folds(figures: dict[str, Any]) -> list[Html]:
 def _doubt(doubt: dict[str, Any]) -> Html:
     text = f"{doubt['ok_share']:.1%} of test slides are ok"
     if doubt["ok_share"]:
-        text += f", and {doubt['ok_accuracy']:.1%} of their captions are right"
+        text += (
+            f", and {doubt['ok_accuracy']:.1%} of those have the right diagnosis or, without subtypes, the very text"
+        )
     parts = [tag("h2", "Doubt"), tag("p", f"{text}.")]
     if doubt.get("curve"):
         x_name = "share of slides kept, most confident first"
@@ -276,7 +326,7 @@ def _cases(heading: str, cases: Sequence[Case], show: Show) -> list[Html]:
     for case in cases:
         image = show(case.id)
         shown = picture(image, 128, case.id) if image else ""
-        caption = tag("div", tag("div", case.id, class_="note"), folded(case.caption, SHOWN_CHARACTERS))
+        caption = tag("div", tag("div", case.id, class_="note"), folded(in_one_line(case.caption), SHOWN_CHARACTERS))
         references = [folded(text, SHOWN_CHARACTERS) for text in case.references[:SHOWN_REFERENCES]]
         rows.append([shown, caption, tag("div", *references, class_="note"), f"{case.score:.2f}"])
     return [tag("h2", heading), tag("div", table(["", "caption", "references", "CIDEr_D"], rows), class_="cases")]

@@ -30,6 +30,7 @@ class Setup:
     resumed: bool = False
     texts: Texts = field(default_factory=Texts)  # what SGMT learns to write
     new_words: int = 0  # how many --init has just added to PTSN's vocabulary; not saved, as resume.pt has them fitted
+    folds: dict[str, int] = field(default_factory=dict)  # id -> the classifier's fold that holds it out
 
 
 def save_setup(run: Run, setup: Setup) -> None:
@@ -45,6 +46,9 @@ def save_setup(run: Run, setup: Setup) -> None:
         "tissue": setup.tissue,
         "labels": {name: label._asdict() for name, label in setup.labels.items()},
         "texts": vars(setup.texts),
+        "catalogue": checkpoint.catalogue,
+        "details": checkpoint.details,
+        "folds": setup.folds,
     }
     run.faults.share()
     run.write_csv("split.csv", [("id", "split"), *setup.split.items()])
@@ -70,6 +74,8 @@ def load_setup(run: Run) -> Setup | None:
         about={},
         subtypes=saved["subtypes"],
         rule=saved["rule"],
+        details=saved.get("details"),
+        catalogue=saved.get("catalogue"),
     )
 
     left_out = [name for name in run.fingerprint.files if name not in saved["split"]]
@@ -79,7 +85,8 @@ def load_setup(run: Run) -> Setup | None:
     # A slide file that was unreadable may have been replaced, and its tissue with it.
     tissue = {name: places for name, places in saved["tissue"].items() if name not in run.faults.known}
     labels = {name: Label(**label) for name, label in saved.get("labels", {}).items()}
-    return Setup(checkpoint, saved["split"], tissue, labels, resumed=True, texts=Texts(**saved.get("texts", {})))
+    texts = Texts(**saved.get("texts", {}))
+    return Setup(checkpoint, saved["split"], tissue, labels, resumed=True, texts=texts, folds=saved.get("folds", {}))
 
 
 def earlier_split(run: Run, ids: Iterable[str]) -> dict[str, str] | None:

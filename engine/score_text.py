@@ -21,7 +21,26 @@ def as_text(result: Figures, metrics: list[str]) -> str:
     if "classes" in result:
         defined = [name for name in HEADLINE if result[name] is not None]
         blocks += [_figures(result, defined), _classes(result), _confusion(result)]
+    if "statements" in result:
+        blocks.append(truth_lines(result))
+    if "by_group" in result:
+        blocks.append(_table("group", result["by_group"]))
     return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def truth_lines(result: Figures) -> list[str]:
+    """The shares of captions with nothing false, and the table of `statements`."""
+    lines = [f"{name:<16}  {_number(result[name])}" for name in ("nothing_false", "ok_nothing_false")]
+    return lines + _table("statements", result["statements"])
+
+
+def _table(title: str, rows: dict[str, Figures]) -> list[str]:
+    lines = [[title, *next(iter(rows.values()), {})]]
+    for name, row in rows.items():
+        lines.append(
+            [printable(name), *(str(cell) if isinstance(cell, int) else _number(cell) for cell in row.values())]
+        )
+    return _aligned(lines)
 
 
 def _number(value: float | None, interval: Sequence[float] | None = None) -> str:

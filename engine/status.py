@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from plaincap.data.clauses import looks_like_an_identifier
+from plaincap.data.bags import Bag
 from plaincap.data.sampling import Sample
 from plaincap.data.tiling import SLIGHT_LOSS
+from plaincap.data.words import looks_like_an_identifier
 from plaincap.metrics.loops import loops
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.doubt import NOTHING_IS_OK, Doubt, beats_guessing
@@ -16,6 +17,7 @@ from .records import Result
 from .texts import REPORTS
 
 NAMED_UNREADABLE = 5  # a result names this many unreadable files, and counts the rest
+NEVER_OK = "every caption will be uncertain"
 NOT_CALIBRATED = "the model's doubt is not calibrated; repeat its training command to finish the run"
 INVENTED_DETAILS = "this model imitates full reports: sizes, counts, sides and other details are not read off the slide"
 IDENTIFIER = "the caption has a date or a record number, which can only be another patient's"
@@ -26,13 +28,27 @@ def with_status(result: Result, reasons: Sequence[str], notes: Sequence[str] = (
     return replace(result, status="uncertain" if reasons else "ok", warnings=[*reasons, *notes])
 
 
-def require_proof(doubt: Doubt, right: Sequence[float], chance: float) -> None:
-    """Let nothing be ok unless these held-out patients are right more often than a blind guess, with its `chance`."""
-    if doubt.threshold <= 1 and beats_guessing(right, chance):
-        return
-    doubt.threshold = NOTHING_IS_OK
+def is_proven(right: Sequence[float], chance: float, otherwise: str) -> bool:
+    """Whether these held-out patients are right more often than a blind guess, with its `chance`. If not, it says so."""
+    if beats_guessing(right, chance):
+        return True
     shown = f"{sum(right):.0f} of {len(right)} held-out cases are right, where a blind guess gets {chance:.0%}"
-    notice(f"every caption will be uncertain: {shown if right else 'no case is held out'}, which proves too little")
+    notice(f"{otherwise}: {shown if right else 'no case is held out'}, which proves too little")
+    return False
+
+
+def require_proof(doubt: Doubt, right: Sequence[float], chance: float) -> None:
+    """Let nothing be ok unless the model `is_proven`."""
+    if not is_proven(right, chance, NEVER_OK):
+        doubt.threshold = NOTHING_IS_OK
+    elif doubt.threshold > 1:
+        notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
+
+
+def refuse_blank(bag: Bag, drawn: Sample) -> None:
+    if drawn.blank:
+        where = bag.file_of(0) or "its first patch"
+        raise ValueError(f"{bag.id}: {where} and every other patch drawn is blank; give tissue")
 
 
 def faults_of(caption: str, tokens: Sequence[int], length: int) -> list[str]:

@@ -14,6 +14,7 @@ from plaincap.data.images import open_image
 from plaincap.data.patients import Linked, copies_in_test
 from plaincap.data.photos import Photo
 from plaincap.data.split import split_hash
+from plaincap.data.tables import SlideRow
 from plaincap.metrics.baselines import format_scoreboard
 from plaincap.metrics.summary import (
     MODEL,
@@ -25,10 +26,13 @@ from plaincap.metrics.summary import (
     tested_slides,
     warn_of_poor_reader,
 )
+from plaincap.nets.classifier import SlideClassifier
 from plaincap.nets.doubt import coverage_curve
 from plaincap.nets.whole import WholeSGMT
 
-from .cohort import Slide
+from .checks import Check
+from .classify import Describer
+from .cohort import Slide, site_of
 from .console import USER_ERRORS, notice
 from .evaluate import Examiner, UnreadablePart
 from .evidence import mosaic
@@ -36,30 +40,41 @@ from .fit import LogRow
 from .records import Result
 from .report import Case, Scores, caveats, publish
 from .run import Run
+from .score_text import truth_lines
 from .slides import judge
-from .texts import CAPTIONS, FINDINGS
+from .statement_scores import Captioned, statement_scores
+from .texts import CAPTIONS
 
 PATCH_LIMITS = (1, 2, 4, 8, 16, 32, 64, 128)  # the SGMT paper's Figure 2b
-KEPT_FIELDS = ("status", "subtype", "probabilities", "confidence", "warnings", "error", "fold")  # in predictions.json
+# The fields of a result that predictions.json has
+KEPT_FIELDS = (
+    "status",
+    "subtype",
+    "probabilities",
+    "confidence",
+    "warnings",
+    "error",
+    "fold",
+    "statements",
+    "assessable",
+)
 TESTED_FILE = "tested.json"  # a fold's test slides, for pooling
 SLIDES_REMEDY = "train on more slides or for more --epochs, and check that the texts describe what the slides show"
 
 
-def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], log: list[LogRow]) -> None:
+def report_slides(
+    run: Run, examiner: Examiner, parts: dict[str, list[Slide]], log: list[LogRow], checks: Sequence[Check] = ()
+) -> None:
     """All ranks must call this together."""
-    checkpoint = examiner.checkpoint
-    test = parts["test"]
-    judged: dict[str, Result] = {}
-    with suppress(UnreadablePart):  # each slide has been named
-        judged = {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
-    readable = [slide for slide in test if slide.row.id in judged]
-    sweep = _patch_limits(examiner, readable)
-
-    # The baselines' texts are of the references' kind. Without their rare sentences they would be easier to beat.
-    any_is_cut = any(slide.report and slide.report != slide.row.text for slide in test)
+    # Scores and baselines go by the table's own texts, whatever was learnt of them.
+    parts = {part: [replace(slide, row=slide.original) for slide in slides] for part, slides in parts.items()}
     train = parts["train"]
-    if not any_is_cut:
-        train = [replace(slide, row=replace(slide.row, text=slide.report)) for slide in train]
+    test = parts["test"]
+
+    checkpoint = examiner.checkpoint
+    judged = _results(examiner, test)
+    readable = [slide for slide in test if slide.row.id in judged and judged[slide.row.id].status != "error"]
+    sweep = _patch_limits(examiner, readable)
     nearest = examiner.nearest(readable, train) if readable else {}
     run.faults.share()
     if run.world.rank > 0:
@@ -73,13 +88,17 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
 
     # Say which split and which texts these are.
     split = {slide.row.id: part for part, slides in parts.items() for slide in slides}
-    scores: Scores = {"references": FINDINGS if any_is_cut else checkpoint.about.get("text", CAPTIONS)}
+    scores: Scores = {"references": CAPTIONS}
     failed = [row.id for row in rows if judged[row.id].status == "error"]
     scores |= _about_the_split([slide.row for slides in parts.values() for slide in slides], split, failed)
 
     # Score the model beside the baselines.
     training = [slide.row for slide in train]
     tested = tested_slides(checkpoint.rule, results, rows, training, [nearest.get(row.id, "") for row in rows])
+    for slide, row in zip(tested, rows, strict=True):
+        slide["row"] = {"subtype": row.subtype, "lines": row.lines, "cells": row.cells, "group": site_of(row)}
+    if checks:
+        scores["checks"] = checks
     if run.record.get("fixed", {}).get("folds"):
         run.write_json(TESTED_FILE, tested)
     if tested:
@@ -94,13 +113,42 @@ def report_slides(run: Run, examiner: Examiner, parts: dict[str, list[Slide]], l
         warn_if_blind(scores, len(tested), SLIDES_REMEDY)
 
 
+def _results(examiner: Examiner, test: Sequence[Slide]) -> dict[str, Result]:
+    """By id, for the slides that can be read. Each of the others has been named."""
+    checkpoint = examiner.checkpoint
+    results = {}
+    with suppress(UnreadablePart):
+        if not isinstance(examiner.model, SlideClassifier):
+            return {slide.row.id: result for slide, result in examiner.read(test, partial(judge, checkpoint))}
+
+        # A slide whose given values the model does not know fails, though nothing is wrong with its files.
+        describe = Describer(checkpoint, examiner.world)
+        known = {slide.bag.id: slide.row.cells for slide in test}
+        for name, cells in known.items():
+            try:
+                describe.catalogue.check_given(cells)
+            except ValueError as error:
+                notice(f"{name}: {error}")
+                results[name] = Result.failure(name, error)
+        usable = [slide for slide in test if slide.bag.id not in results]
+        for slide, result in examiner.one_by_one(lambda bag: describe(bag, known[bag.id]).result, usable):
+            results[slide.row.id] = result
+    return results
+
+
 def slide_scores(tested: Sequence[Tested]) -> Scores:
-    """`summarise`, with the curve of accuracy against coverage."""
+    """`summarise`, with the curve of accuracy against coverage, and how true the statements are."""
     scores = summarise(tested, notice)
     confidences = [slide["result"].get("confidence", 0.0) for slide in tested]
     curve = coverage_curve(confidences, [slide["answers"][MODEL]["right"] for slide in tested])
     scores["doubt"]["curve"] = [(coverage, accuracy) for _, coverage, accuracy in curve]
-    return scores
+
+    captioned = []
+    for slide in tested:
+        result = slide["result"]
+        row = SlideRow(result["id"], slide["reference"], **slide.get("row", {"subtype": slide["subtype"]}))
+        captioned.append(Captioned(row, result.get("caption"), result["status"], result.get("subtype")))
+    return scores | statement_scores(captioned)
 
 
 def slide_cases(tested: Sequence[Tested]) -> list[Case]:
@@ -116,6 +164,7 @@ def slide_cases(tested: Sequence[Tested]) -> list[Case]:
 def print_scores(scores: Scores) -> None:
     print(f"The references are {scores['references']}.")
     print(format_scoreboard(scores["systems"]))
+    print("\n".join(truth_lines(scores)))
 
 
 def report_photos(
@@ -161,7 +210,7 @@ def warn_if_blind(scores: Scores, items: int, remedy: str) -> None:
 
 def _patch_limits(examiner: Examiner, test: Sequence[Slide]) -> list[dict[str, float]]:
     """The scores with ever more patches, up to the first limit that holds the largest bag."""
-    if isinstance(examiner.model, WholeSGMT):  # it has no limit
+    if isinstance(examiner.model, WholeSGMT | SlideClassifier):  # it has no limit
         return []
     largest = max((len(slide.bag) for slide in test), default=0)
     limits = [limit for limit in PATCH_LIMITS if limit < 2 * largest]

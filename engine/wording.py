@@ -1,19 +1,13 @@
-"""From a decoder's tokens to the caption that a user reads, and the faults that its wording gives away."""
+"""From a decoder's tokens to its caption. A `whole` model of version 0.2 has them corrected, as it had then."""
 
-from collections import Counter
 from collections.abc import Sequence
 
-from plaincap.data.clauses import words_in
-from plaincap.data.findings import as_sentence
-from plaincap.data.gist import is_among
 from plaincap.data.vocab import Vocab
+from plaincap.data.words import as_sentence, words_in
 from plaincap.metrics.diagnosis import Rule, is_trusted, stated, words_of
-from plaincap.metrics.negation import parse
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.voting import Ballot
 from plaincap.nets.whole import WholeSGMT
-
-CONFIRMED = 0.75  # the share of a detail's uses that must be right
 
 
 def trusted_rule(checkpoint: Checkpoint) -> Rule | None:
@@ -28,7 +22,7 @@ def head_subtype(checkpoint: Checkpoint, ballot: Ballot) -> str | None:
 
 
 def follows_its_head(checkpoint: Checkpoint) -> bool:
-    """Whether the model's captions always state the subtype that its head chose."""
+    """Whether it is such a model, whose captions always state the subtype that its head chose."""
     return isinstance(checkpoint.model, WholeSGMT) and checkpoint.model.config.own_words
 
 
@@ -46,27 +40,18 @@ def caption_of(checkpoint: Checkpoint, tokens: Sequence[int], subtype: str | Non
     return stating(subtype, caption, trusted_rule(checkpoint))
 
 
+def name_in_front(checkpoint: Checkpoint, ballot: Ballot) -> list[str]:
+    """The reason for doubt, if `stating` has joined the subtype's name to a text that may say otherwise."""
+    decoded = Vocab(**checkpoint.vocabulary).decode(ballot.captions[0].tokens)
+    subtype = head_subtype(checkpoint, ballot) or ""
+    if slide_caption(checkpoint, ballot) == f"{as_sentence(subtype)} {decoded}":
+        return [f"{subtype!r} stands before a text that does not state it"]
+    return []
+
+
 def details_in(caption: str, subtype: str) -> set[str]:
     """The words by which a caption goes beyond its subtype's name."""
     return set(words_of(caption)) - set(words_of(subtype))
-
-
-def confirmed_details(captions: Sequence[str], subtypes: Sequence[str], reports: Sequence[str]) -> list[str]:
-    """The details that held-out slides' own reports bear out, nearly whenever the model writes them.
-
-    A decoder writes "moderately differentiated" or "left" whether or not it can see that. Here its guesses show.
-    """
-    written: Counter[str] = Counter()
-    right: Counter[str] = Counter()
-    for caption, subtype, report in zip(captions, subtypes, reports, strict=True):
-        details = details_in(caption, subtype)
-        denied = {word.text for word in parse(caption) if word.denied}
-        borne_out = {word.text for word in parse(report) if not word.denied or word.text in denied}
-        written.update(details)
-        right.update(details & borne_out)
-
-    # Each word starts with one miss, so that one lucky guess proves nothing.
-    return sorted(word for word in written if right[word] >= CONFIRMED * (written[word] + 1))
 
 
 def stating(subtype: str, caption: str, rule: Rule | None) -> str:
@@ -78,7 +63,8 @@ def stating(subtype: str, caption: str, rule: Rule | None) -> str:
         return as_sentence(subtype)
 
     words = words_in(caption)
-    has_the_name = all(is_among(word, words) for word in words_in(subtype))
+    endings = {word[start:] for word in words for start in range(len(word) - 3)}  # "liposarcoma" names a sarcoma
+    has_the_name = endings.union(words).issuperset(words_in(subtype))
     if has_the_name and rule is None:
         return caption
     return f"{as_sentence(subtype)} {caption}"

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from plaincap.data.statements import in_one_line
+
 from .evidence import section
 from .files import digest, write_text
 from .markup import Html, page, shortened, tag
@@ -96,9 +98,9 @@ class EvidenceReport:
             id=result.id,
             link=link,
             status=result.status,
-            subtype=result.subtype or "",
+            subtype="cannot assess" if result.assessable is False else result.subtype or "",
             confidence=result.confidence,
-            caption=shortened(result.caption or "", CELL_CHARACTERS),
+            caption=shortened(in_one_line(result.caption or ""), CELL_CHARACTERS),
             reason=shortened(_reason(result), CELL_CHARACTERS),
         )
         self.rows.append(row)

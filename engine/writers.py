@@ -11,6 +11,7 @@ from typing import Any
 from plaincap.data.cells import DATA_FRAMES, WORKBOOKS
 from plaincap.data.photos import coco_id
 from plaincap.data.predictions import STATUSES as STATUSES
+from plaincap.data.statements import in_one_line
 
 from .console import printable, spreadsheet_text
 
@@ -59,9 +60,9 @@ class TextWriter(Writer):
         return printable(name)
 
     def write(self, fields: Fields) -> str:
-        text = fields.get("caption") or fields.get("error", "")
+        text = in_one_line(fields.get("caption") or "") or fields.get("error", "")
         cells = [fields["id"], fields["status"], text, "; ".join(fields.get("warnings", []))]
-        cells += [alternative["caption"] for alternative in fields.get("n_best", [])[1:]]
+        cells += [in_one_line(alternative["caption"]) for alternative in fields.get("n_best", [])[1:]]
         return "\t".join(printable(cell) for cell in cells).rstrip("\t")
 
     def read(self, line: str) -> Fields:
@@ -88,6 +89,7 @@ class CsvWriter(Writer):
 
     def write(self, fields: Fields) -> str:
         flat = {**fields, "warnings": "; ".join(fields.get("warnings", []))}
+        flat |= {name: in_one_line(flat[name]) for name in ("caption", "runner_up") if flat.get(name)}
         line = io.StringIO()
         csv.writer(line, lineterminator="").writerow(self._cell(flat.get(column)) for column in COLUMNS)
         return line.getvalue()

@@ -71,6 +71,7 @@ class Tested(TypedDict):
     reference_states: str | None
     unit: str | None  # see unit_of
     answers: dict[str, Answer]  # by system
+    row: NotRequired[dict[str, Any]]  # more of its line of the table, which the trainer adds
 
 
 def is_right(rule: Rule | None, caption: str, row: Row) -> bool:

@@ -91,12 +91,11 @@ def _add_diagnoses(state: State, fresh: State, known: int, count: int) -> None:
     if "probe.weight" in state:
         _add_classes(state, "probe", known, count)
 
-    # An old diagnosis keeps its own words and gains none. A new one may use them all.
-    if "usable" in state:
-        usable = fresh["usable"].clone()
-        usable[:known] = False
-        usable[:known, : state["usable"].size(1)] = state["usable"]
-        state["usable"] = usable
+    # A model of version 0.2 lists each diagnosis's own words.
+    if "usable" not in fresh:
+        state.pop("usable", None)
+    elif state["usable"].shape != fresh["usable"].shape:
+        raise ValueError("a model that keeps to its own words cannot grow; give own_words=False")
 
 
 def _insert(rows: Tensor, place: int, new_rows: Tensor) -> Tensor:

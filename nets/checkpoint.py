@@ -6,13 +6,16 @@ from typing import Any, TypeGuard
 
 import torch
 
+from .classifier import ClassifierConfig, SlideClassifier
 from .ptsn import PTSN, PTSNConfig
 from .sgmt import SGMT, SGMTConfig
 from .whole import WholeConfig, WholeSGMT
 
-FORMAT = 2  # the newest that this version reads. A file has the lowest that can hold its model; see `format_of`
+FORMAT = 3  # the newest that this version reads. A file has the lowest that can hold its model; see `format_of`
 # When a CPU's memory runs out, torch raises a plain RuntimeError with one of these in its message.
 OUT_OF_MEMORY = ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
+SlideModel = SGMT | SlideClassifier
+Model = SlideModel | PTSN
 
 
 @dataclass
@@ -33,13 +36,14 @@ class Checkpoint:
     rule            reads the diagnosis that a caption states: what metrics.diagnosis.learn_rule returns
     doubt           the fields of doubt.Doubt: `centre`, `spread`, `directions`, `variances`, `farthest`,
                     `temperature` and `threshold`
-    details         the words beyond a subtype's name that its captions may use, or None for any; see engine/wording.py
+    details         in version 0.2, the words beyond a subtype's name that captions may use; see engine/wording.py
+    catalogue       what a classifier may state: the `to_dict` of a data.catalogue.Catalogue. It has no vocabulary
 
     To add a field, give it a default, write it in `to_dict`, and read it with `saved.get` in `load_checkpoint`. Older
     files then still load.
     """
 
-    model: SGMT | PTSN
+    model: Model
     vocabulary: dict[str, Any]
     preprocessing: dict[str, Any]
     decoding: dict[str, Any]
@@ -48,11 +52,12 @@ class Checkpoint:
     rule: dict[str, Any] | None = None
     doubt: dict[str, Any] | None = None
     details: list[str] | None = None
+    catalogue: dict[str, Any] | None = None
 
     @property
     def kind(self) -> str:
         """Which model it holds: "sgmt" or "ptsn"."""
-        return "sgmt" if isinstance(self.model, SGMT) else "ptsn"
+        return "ptsn" if isinstance(self.model, PTSN) else "sgmt"
 
     def to_dict(self) -> dict[str, Any]:
         """The content of model.pt, for torch.save."""
@@ -73,20 +78,25 @@ class Checkpoint:
             "rule": self.rule,
             "doubt": self.doubt,
             "details": self.details,
+            "catalogue": self.catalogue,
         }
 
 
-def format_of(model: SGMT | PTSN) -> int:
-    """Format 2 adds the model that reads every patch, an encoder that is named rather than held, and a window."""
+def format_of(model: Model) -> int:
+    """Format 2 adds WholeSGMT, an encoder that is named rather than held, and a window. Format 3 adds the classifier."""
+    if isinstance(model, SlideClassifier):
+        return 3
     return 2 if isinstance(model, WholeSGMT) or names_an_encoder(model) or model.decoder.window else 1
 
 
-def names_an_encoder(model: SGMT | PTSN) -> TypeGuard[WholeSGMT | PTSN]:
-    return isinstance(model, WholeSGMT | PTSN) and model.config.encoder is not None
+def names_an_encoder(model: Model) -> TypeGuard[SlideClassifier | WholeSGMT | PTSN]:
+    return isinstance(model, SlideClassifier | WholeSGMT | PTSN) and model.config.encoder is not None
 
 
-def build_model(kind: str, config: dict[str, Any]) -> SGMT | PTSN:
+def build_model(kind: str, config: dict[str, Any]) -> Model:
     """A model with random weights, from the `kind` and `config` that a checkpoint stores."""
+    if kind == "sgmt" and "folds" in config:
+        return SlideClassifier(ClassifierConfig(**config))
     if kind == "sgmt" and "diagnoses" in config:
         return WholeSGMT(WholeConfig(**config))
     if kind == "sgmt":
@@ -150,6 +160,7 @@ def load_checkpoint(
             rule=saved.get("rule"),
             doubt=saved.get("doubt"),
             details=saved.get("details"),
+            catalogue=saved.get("catalogue"),
         )
     except ValueError as error:  # such as a backbone that this version lacks
         raise ValueError(f"{path}: cannot build its model ({error}); upgrade plaincap, or copy it again") from error

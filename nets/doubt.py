@@ -36,7 +36,7 @@ class Doubt:
     variances: Tensor  # [k + 1]: along each direction, then along any other
     farthest: float = 0.0  # the largest distance that still counts as familiar
     temperature: float = 1.0  # divides the subtype logits
-    threshold: float = 0.0  # the least confidence that is ok
+    threshold: float = 0.0  # the least confidence that is ok; in a classifier, the diagnosis's probability
 
     @classmethod
     def of_features(cls, features: Tensor) -> "Doubt":
@@ -99,9 +99,7 @@ class Doubt:
         The threshold sets aside the least confident slides, `caution` of them for each that is wrong. Seeking a given
         accuracy instead is unsteady on a few dozen slides, where one confident mistake can halve what is kept.
         """
-        # How far out a slide may lie. The average training patch, at 1, is always familiar.
-        usual_distance = float(torch.tensor(distances).quantile(FAMILIAR_SHARE))
-        self.farthest = max(1.0, MARGIN * usual_distance)
+        self.farthest = farthest_familiar(distances)
 
         # The temperature, from the slides whose subtype is known.
         logits = []
@@ -128,20 +126,29 @@ class Doubt:
         subject: str = "the patches are",
     ) -> list[str]:
         """Why the result is uncertain; empty if it is ok. `stated` is the caption's subtype, `predicted` the head's."""
-        found = []
-        familiar = distance <= self.farthest  # NaN is not
-        if not familiar:
-            found.append(f"{subject} unlike the training data (distance {distance:.2f}, limit {self.farthest:.2f})")
-
+        found = self.unfamiliar(distance, subject)
         if predicted is not None and stated != predicted:
             found.append(f"the caption states {stated or 'no known diagnosis'}, but the subtype head says {predicted}")
+        return found + self.too_low(self.confidence(ballot))
 
-        confidence = self.confidence(ballot)
+    def unfamiliar(self, distance: float, subject: str = "the patches are") -> list[str]:
+        """The reason, if the distance is past the limit or NaN."""
+        if distance <= self.farthest:
+            return []
+        return [f"{subject} unlike the training data (distance {distance:.2f}, limit {self.farthest:.2f})"]
+
+    def too_low(self, confidence: float, name: str = "confidence") -> list[str]:
+        """The reason, if the confidence is under the threshold."""
         if self.threshold > 1:
-            found.append(UNPROVEN)
-        elif confidence < self.threshold:
-            found.append(f"confidence {confidence:.3f} is under the threshold {self.threshold:.3f}")
-        return found
+            return [UNPROVEN]
+        if confidence < self.threshold:
+            return [f"{name} {confidence:.3f} is under the threshold {self.threshold:.3f}"]
+        return []
+
+
+def farthest_familiar(distances: Sequence[float]) -> float:
+    """How far out a slide may lie, from held-out slides' distances. The average training patch, at 1, is familiar."""
+    return max(1.0, MARGIN * float(torch.tensor(distances).quantile(FAMILIAR_SHARE)))
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
@@ -190,3 +197,16 @@ def coverage_curve(confidences: Sequence[float], right: Sequence[bool]) -> list[
         # A slide of the same confidence replaces this point, so that equals are kept or dropped together.
         points[confidence] = CoveragePoint(confidence, coverage=kept / len(right), accuracy=correct / kept)
     return list(points.values())
+
+
+def is_surely(share: float, count: int, accuracy: float) -> bool:
+    """Whether a share of `count` cases has this accuracy at the lower end of its one-sided 95% interval."""
+    return share - 1.645 * math.sqrt(share * (1 - share) / count) >= accuracy
+
+
+def least_confidence(confidences: Sequence[float], right: Sequence[bool], accuracy: float) -> float:
+    """The lowest threshold above which the cases have this accuracy. It is 0 if all of them together have it."""
+    for threshold, coverage, share in reversed(coverage_curve(confidences, right)):
+        if is_surely(share, round(coverage * len(right)), accuracy):
+            return 0.0 if coverage == 1 else threshold
+    return NOTHING_IS_OK

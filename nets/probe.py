@@ -39,37 +39,43 @@ class Probe(nn.Module):
 
     def fit(self, means: Tensor, diagnoses: Tensor) -> None:
         """On a CPU's tensors, [slides, width] and [slides]. What it has learnt before is corrected, not forgotten."""
-        count, width = self.weight.shape
-        earlier = F.linear(means, self.weight.cpu(), self.bias.cpu())
-        sizes = torch.bincount(diagnoses, minlength=count).clamp(min=1)
+        weight, bias = fit_probe(means, diagnoses, F.linear(means, self.weight.cpu(), self.bias.cpu()))
+        self.weight += weight.to(self.weight.device)
+        self.bias += bias.to(self.bias.device)
 
-        # Shrink the directions in which slides of one diagnosis differ, such as by their hospital's stain.
-        centres = means.new_zeros(count, width).index_add(0, diagnoses, means) / sizes[:, None]
-        residuals = (means - centres[diagnoses]).double()
-        covariance = residuals.T @ residuals / len(means)
-        identity = torch.eye(width, dtype=torch.float64)
-        covariance = (1 - SHRINKAGE) * covariance + (SHRINKAGE * covariance.diagonal().mean() + 1e-6) * identity
 
-        # Whiten by its Cholesky factor, which is found even where the search for eigenvectors fails.
-        factor = torch.linalg.cholesky(covariance, upper=True)
-        whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float()
-        whitened = (means - means.mean(0)) @ whitening
+def fit_probe(means: Tensor, diagnoses: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias whose logits are best added to the `earlier` ones, [slides, diagnoses]."""
+    width = means.size(1)
+    count = earlier.size(1)
+    sizes = torch.bincount(diagnoses, minlength=count).clamp(min=1)
 
-        # Rare diagnoses count for more, by the root of their rarity.
-        weight = torch.zeros(count, width, requires_grad=True)
-        bias = torch.zeros(count, requires_grad=True)
-        optimizer = torch.optim.LBFGS([weight, bias], max_iter=STEPS, line_search_fn="strong_wolfe")
+    # Shrink the directions in which slides of one diagnosis differ, such as by their hospital's stain.
+    centres = means.new_zeros(count, width).index_add(0, diagnoses, means) / sizes[:, None]
+    residuals = (means - centres[diagnoses]).double()
+    covariance = residuals.T @ residuals / len(means)
+    identity = torch.eye(width, dtype=torch.float64)
+    covariance = (1 - SHRINKAGE) * covariance + (SHRINKAGE * covariance.diagonal().mean() + 1e-6) * identity
 
-        def loss_with_gradients() -> Tensor:
-            optimizer.zero_grad()
-            loss = F.cross_entropy(earlier + F.linear(whitened, weight, bias), diagnoses, weight=sizes**-0.5)
-            loss = loss + PENALTY * (weight.square().sum() + bias.square().mean())
-            loss.backward()
-            return loss
+    # Whiten by its Cholesky factor, which is found even where the search for eigenvectors fails.
+    factor = torch.linalg.cholesky(covariance, upper=True)
+    whitening = torch.linalg.solve_triangular(factor, identity, upper=True).float()
+    whitened = (means - means.mean(0)) @ whitening
 
-        optimizer.step(loss_with_gradients)
+    # Rare diagnoses count for more, by the root of their rarity.
+    weight = torch.zeros(count, width, requires_grad=True)
+    bias = torch.zeros(count, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=STEPS, line_search_fn="strong_wolfe")
 
-        # Fold the whitening into the weights.
-        folded = weight.detach() @ whitening.T
-        self.weight += folded.to(self.weight.device)
-        self.bias += (bias.detach() - folded @ means.mean(0)).to(self.bias.device)
+    def loss_with_gradients() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(earlier + F.linear(whitened, weight, bias), diagnoses, weight=sizes**-0.5)
+        loss = loss + PENALTY * (weight.square().sum() + bias.square().mean())
+        loss.backward()
+        return loss
+
+    optimizer.step(loss_with_gradients)
+
+    # Fold the whitening into the weights.
+    folded = weight.detach() @ whitening.T
+    return folded, bias.detach() - folded @ means.mean(0)

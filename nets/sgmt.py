@@ -17,7 +17,7 @@ a training batch, or the votes on one slide. Short draws are padded with -1, so 
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -53,55 +53,39 @@ class SGMTConfig:
     window: int = 0  # for whole reports: how many words back the decoder looks; see long.py. 0 is all of them
 
 
-class SGMT(nn.Module):
-    """Patches -> backbone -> an encoder over the patches and a subtype token -> a caption decoder."""
+class PatchModel(nn.Module):
+    """How every model of slides begins: from a patch's pixels to one vector. SGMTConfig explains the arguments."""
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, config: SGMTConfig) -> None:
+    def __init__(self, backbone: str, features: int, stages: tuple[int, ...], freeze: str) -> None:
         super().__init__()
-        if config.freeze not in ("nothing", "batchnorm", "backbone"):
-            raise ValueError(f"cannot freeze {config.freeze!r}; use nothing, batchnorm or backbone")
-        self.config = config
+        if freeze not in ("nothing", "batchnorm", "backbone"):
+            raise ValueError(f"cannot freeze {freeze!r}; use nothing, batchnorm or backbone")
+        self.freeze = freeze
 
-        # From pixels to one vector a patch.
         self.backbone: nn.Module
-        if config.backbone == "none":
+        if backbone == "none":
             self.backbone = nn.Identity()
-            self.feature_width = config.features
+            self.feature_width = features
             normalisation = IMAGENET  # never applied, but it is in the state_dict
         else:
-            network = build_for_slides(config.backbone, config.stages)
-            network.requires_grad_(config.freeze != "backbone")
+            network = build_for_slides(backbone, stages)
+            network.requires_grad_(freeze != "backbone")
             self.backbone = network.to(memory_format=torch.channels_last)
             self.feature_width = network.width
-            normalisation = find_backbone(config.backbone).normalisation
+            normalisation = find_backbone(backbone).normalisation
         self.intake = Intake(normalisation.mean, normalisation.deviation, CPU_PIXELS)
 
-        # From that vector to a token. Features that do not train are standardised first; see set_feature_scale.
+        # Features that do not train are standardised; see set_feature_scale.
         self.register_buffer("centre", torch.zeros(self.feature_width))
         self.register_buffer("spread", torch.ones(self.feature_width))
-        self.project = nn.Sequential(Dropout(config.feature_dropout), nn.Linear(self.feature_width, config.width))
 
-        # Section II-B: a learned token joins the patches, and a linear head reads the subtype from it.
-        self.subtype_token: nn.Parameter | None = None
-        self.subtype_head: nn.Linear | None = None
-        if config.subtypes:
-            self.subtype_token = nn.Parameter(0.02 * torch.randn(config.width))
-            self.subtype_head = nn.Linear(config.width, config.subtypes)
-
-        self.encoder = nn.ModuleList(
-            EncoderLayer(config.width, config.heads, config.hidden, config.dropout) for _ in range(config.layers)
-        )
-        self.decoder = Decoder(
-            config.words, config.width, config.heads, config.hidden, config.layers, config.dropout, config.window
-        )
-
-    def train(self, mode: bool = True) -> "SGMT":
+    def train(self, mode: bool = True) -> Self:
         """As nn.Module's, but if any of the backbone is frozen its BatchNorm keeps its statistics."""
         super().train(mode)
-        self.backbone.train(mode and self.config.freeze == "nothing")
+        self.backbone.train(mode and self.freeze == "nothing")
         return self
 
     def set_feature_scale(self, features: Tensor) -> None:
@@ -121,9 +105,34 @@ class SGMT(nn.Module):
         if views is not None:
             inputs = orient(inputs, views)
         features = self.intake(self.backbone, inputs)
-        if self.config.freeze == "backbone":
+        if self.freeze == "backbone":
             features = features.half()  # rounded as the cache is, so both give one result
         return features.float()
+
+
+class SGMT(PatchModel):
+    """Patches -> backbone -> an encoder over the patches and a subtype token -> a caption decoder."""
+
+    def __init__(self, config: SGMTConfig) -> None:
+        super().__init__(config.backbone, config.features, config.stages, config.freeze)
+        self.config = config
+
+        # From a patch's vector to its token.
+        self.project = nn.Sequential(Dropout(config.feature_dropout), nn.Linear(self.feature_width, config.width))
+
+        # Section II-B: a learned token joins the patches, and a linear head reads the subtype from it.
+        self.subtype_token: nn.Parameter | None = None
+        self.subtype_head: nn.Linear | None = None
+        if config.subtypes:
+            self.subtype_token = nn.Parameter(0.02 * torch.randn(config.width))
+            self.subtype_head = nn.Linear(config.width, config.subtypes)
+
+        self.encoder = nn.ModuleList(
+            EncoderLayer(config.width, config.heads, config.hidden, config.dropout) for _ in range(config.layers)
+        )
+        self.decoder = Decoder(
+            config.words, config.width, config.heads, config.hidden, config.layers, config.dropout, config.window
+        )
 
     def encode(self, features: Tensor, draws: Tensor) -> tuple[Memory, Tensor | None]:
         """What the decoder attends to, and the subtype logits [B, subtypes]. Patches have no positions."""

@@ -1,4 +1,4 @@
-"""SGMT for whole slides: a small scorer reads every patch, and the transformer describes those that matter.
+"""SGMT for whole slides, as --text full trains it: a scorer reads every patch, and the transformer describes some.
 
 The scorer gives each patch a logit for each finding. The findings are the diagnoses, of which a slide has one, and
 terms that only some captions of a diagnosis use, such as "necrosis". A slide's logit lies between the mean of its
@@ -28,9 +28,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .doubt import fit_temperature
 from .foundation import FOUNDATION, NamedEncoder, leave_out_of_state
-from .layers import END, Dropout, Memory
+from .layers import Dropout, Memory
 from .long import caption_log_probs
 from .probe import Probe
+from .regions import CONFIDENT, usual_limits
 from .sgmt import SGMT, UNKNOWN_SUBTYPE, SGMTConfig
 
 STRONGEST = 5  # patches that speak for a finding
@@ -49,12 +50,6 @@ PATCH_LOSS = 10.0
 PATCH_LOSS_ENDS = 0.7
 SMALL_BAG = 16
 
-# A region is a finding's strongest patches: this share of the slide's, and at most STRONGEST.
-REGION_SHARE = 0.01
-CONFIDENT = math.log(0.9 / 0.1)  # log-odds under which no region is a rival to the caption
-USUAL_SHARE = 0.95  # nor is one that this share of the caption's own training slides come near,
-USUAL_MARGIN = 1.0  # to within these log-odds
-
 
 @dataclass(frozen=True)
 class WholeConfig(SGMTConfig):
@@ -65,7 +60,7 @@ class WholeConfig(SGMTConfig):
     scorer_width: int = 64
     encoder: dict[str, Any] | None = None  # the fields of a NamedEncoder, if the backbone is a foundation encoder
     term_words: tuple[str, ...] = ()  # what the terms are
-    own_words: bool = False  # a caption may use only the words that its diagnosis was described with in training
+    own_words: bool = False  # in a model of version 0.2, a caption may use only its diagnosis's training words
     probe: bool = False  # a Probe of the slide's mean feature has a say in its diagnosis
     focus: float = FOCUS_IN_TRAINING  # the strongest patches' part in a slide's logit, outside training
 
@@ -227,17 +222,6 @@ class WholeSGMT(SGMT):
         unusable = ~self.usable[diagnoses].repeat_interleave(beam, dim=0)
         return self._search(lambda *state: step(*state).masked_fill(unusable, -math.inf), memory, beam, length)
 
-    def add_own_words(self, captions: Sequence[Sequence[int]], diagnoses: Sequence[int]) -> None:
-        """From the training captions. A diagnosis may use every word until it has been given some of its own."""
-        if not self.config.own_words:
-            return
-        described = [pair for pair in zip(captions, diagnoses, strict=True) if pair[0] and pair[1] != UNKNOWN_SUBTYPE]
-        for diagnosis in {diagnosis for _, diagnosis in described}:
-            if self.usable[diagnosis].all():
-                self.usable[diagnosis, END + 1 :] = False
-        for tokens, diagnosis in described:
-            self.usable[diagnosis, list(tokens)] = True
-
     def losses(
         self, kept: Sequence[Patches], sample: int, rows: Tensor, diagnoses: Tensor, terms: Tensor, done: float
     ) -> tuple[Tensor, Tensor]:
@@ -274,16 +258,9 @@ class WholeSGMT(SGMT):
         return caption_loss, scorer_loss
 
     def set_region_limits(self, regions: Tensor, diagnoses: Tensor) -> None:
-        """From the `region_odds` [slides, diagnoses] of slides whose diagnosis is known.
-
-        Most cancer slides hold benign tissue, which is no reason for doubt; cancer in a benign slide is. The model has
-        no list of which is the graver, so it learns what is usual in the slides of each diagnosis.
-        """
-        for diagnosis in range(self.config.diagnoses):
-            own = regions[diagnoses == diagnosis]
-            if len(own):
-                usual = own.quantile(USUAL_SHARE, dim=0) + USUAL_MARGIN
-                self.region_limits[diagnosis] = usual.clamp(min=CONFIDENT)
+        """From the `region_odds` [slides, diagnoses] of slides whose diagnosis is known."""
+        for diagnosis in diagnoses.unique().tolist():
+            self.region_limits[diagnosis] = usual_limits(regions[diagnoses == diagnosis])
 
 
 def pool(logits: Tensor, present: Tensor, sampled: Tensor, focus: float = FOCUS_IN_TRAINING) -> Tensor:
@@ -292,33 +269,6 @@ def pool(logits: Tensor, present: Tensor, sampled: Tensor, focus: float = FOCUS_
     strongest = logits.masked_fill(~present[..., None], -math.inf).topk(count, dim=1).values
     real = torch.arange(count, device=logits.device) < present.sum(1, keepdim=True)  # a slide may have fewer
     return focus * _mean(strongest, real) + (1 - focus) * _mean(logits, sampled)
-
-
-def patch_odds(logits: Tensor) -> Tensor:
-    """The diagnoses' logits [patches, diagnoses] -> the log-odds of each against all the others, patch by patch."""
-    odds = []
-    for diagnosis in range(logits.size(1)):
-        others = torch.cat([logits[:, :diagnosis], logits[:, diagnosis + 1 :]], dim=1)
-        odds.append(logits[:, diagnosis] - others.logsumexp(1))
-    return torch.stack(odds, dim=1).nan_to_num(posinf=100.0)  # a lone diagnosis is certain
-
-
-def rival_odds(odds: Tensor, stated: int) -> Tensor:
-    """`patch_odds`, but a patch whose likeliest diagnosis is not the slide's has that one's log-odds against it alone.
-
-    A patch that is torn between two cancers is sure of neither, yet it is sure that a benign slide's caption is wrong.
-    """
-    log_probs = F.logsigmoid(odds)
-    against_stated = log_probs - log_probs[:, stated, None]
-    is_likeliest = odds == odds.amax(1, keepdim=True)
-    is_likeliest[:, stated] = False
-    return torch.where(is_likeliest, against_stated, odds)
-
-
-def region_odds(odds: Tensor) -> Tensor:
-    """From `rival_odds`, the mean of each diagnosis's strongest patches: [diagnoses]."""
-    size = max(1, min(STRONGEST, round(REGION_SHARE * len(odds))))
-    return odds.topk(size, dim=0).values.mean(0)
 
 
 def _cross_entropy(logits: Tensor, diagnoses: Tensor) -> Tensor:

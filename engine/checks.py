@@ -1,0 +1,350 @@
+"""After training: which statements a `whole` model may make, and when its caption is ok.
+
+Every figure here is from slides that their classifier did not train on: each is read by the fold that held it out.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from statistics import NormalDist, fmean
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plaincap.data.bags import Bag
+from plaincap.data.catalogue import NEVER, UNKNOWN, Catalogue, Head
+from plaincap.data.columns import column_key
+from plaincap.data.learning import MIN_CASES, Example
+from plaincap.data.patients import patient_of
+from plaincap.data.privacy import enough_patients
+from plaincap.data.statements import Key, COLONS, Statement
+from plaincap.nets.classifier import Scan, SlideClassifier
+from plaincap.nets.doubt import (
+    SIGNIFICANCE,
+    Doubt,
+    beats_guessing,
+    is_surely,
+    farthest_familiar,
+    fit_temperature,
+    least_confidence,
+    patient_shares,
+)
+from plaincap.nets.regions import joint_limits, region_odds
+
+from .classify import odds_against, possible, probabilities_of, scan_bag
+from .cohort import Slide, site_of
+from .console import notice
+from .evaluate import Examiner
+from .status import NEVER_OK, is_proven
+
+LEAST_Z = 3.0  # and more where many statements are tried
+PRECISION = 0.75  # of a statement, which must also halve the error of always making it
+LIKELY = 0.5  # no threshold is lower
+# The shares of ok captions that may have a wrong diagnosis, or anything false. --caution divides both.
+WRONG_DIAGNOSES = 0.12
+FALSE_CAPTIONS = 0.2
+LEAST_DETAILS = [percent / 100 for percent in range(50, 101, 2)]  # the values that are tried
+REPORTED_SHARE = 0.95  # of the slides that report a field are taken to be of its kind
+TOO_FEW = "too few patients have it, or lack it"
+
+
+class Check(TypedDict):
+    """An entry of "checks" in scores.json."""
+
+    subtype: str | None
+    statement: str
+    patients: int  # that have it
+    why_never: str | None  # None if it may be stated
+    threshold: float | None
+
+
+class _HeldOut(NamedTuple):
+    example: Example
+    targets: list[int]
+    allowed: set[int]
+    fold: int
+    parts: Tensor  # [classes, 3]
+    mean: Tensor
+    regions: dict[int, Tensor]  # by true class: the `region_odds` in its head, NaN for what can be no rival
+    distance: float
+
+
+def check_statements(
+    examiner: Examiner,
+    slides: Sequence[Slide],
+    examples: Mapping[str, Example],
+    folds: Mapping[str, int],
+    caution: float,
+    unseen: bool,
+) -> list[Check]:
+    """Finish the examiner's model, and set its thresholds. If the slides are `unseen` by all folds, set those alone."""
+    checkpoint = examiner.checkpoint
+    model = checkpoint.model
+    assert isinstance(model, SlideClassifier) and checkpoint.catalogue
+    catalogue = Catalogue.of(checkpoint.catalogue)
+
+    doubt, held_out = _read(examiner, catalogue, slides, examples, folds, unseen)
+    doubt.farthest = farthest_familiar([one.distance for one in held_out])
+    held_out = [one for one in held_out if one.example.diagnosis != UNKNOWN]
+    if not held_out:
+        raise ValueError("no slide has a subtype that the model knows; check the table, or train for some --epochs")
+
+    # Fit what comes after training, and take the slides' probabilities.
+    _set_region_limits(model, held_out)
+    if not unseen:
+        _fit_probes_and_mix(model, held_out, taught={slide.row.id for slide in slides if slide.row.text})
+    logits = model.mixed(torch.stack([one.parts for one in held_out]))
+    if unseen:
+        diagnoses = torch.tensor([one.example.diagnosis for one in held_out])
+        doubt.temperature = (
+            fit_temperature(logits[:, model.spans[0]], diagnoses) if len(checkpoint.subtypes) > 1 else 1.0
+        )
+    probabilities = [
+        probabilities_of(model, own / doubt.temperature, one.allowed) for own, one in zip(logits, held_out, strict=True)
+    ]
+
+    # Each statement is checked on the slides of its diagnosis. The more are tried, the more each must show.
+    tried = sum(len(head.statements) for head in catalogue.heads)
+    least_z = max(LEAST_Z, NormalDist().inv_cdf(1 - SIGNIFICANCE / max(tried, 1)))
+    checks = []
+    for number, (first, head) in enumerate(catalogue.numbered(), 1):
+        cases = [(one, own[first : first + head.size]) for one, own in zip(held_out, probabilities, strict=True)]
+        subtype = checkpoint.subtypes[head.diagnosis] if checkpoint.subtypes else None
+        checks += _check_head(head, number, cases, least_z, subtype)
+
+    checks += _unchecked(catalogue, list(examples.values()))
+
+    _set_thresholds(catalogue, doubt, held_out, probabilities, caution)
+    for check in checks:
+        if not catalogue.proven and not check["why_never"]:
+            check["why_never"] = "the diagnosis is no better than a guess"
+            check["threshold"] = None
+    notice(f"{sum(not check['why_never'] for check in checks)} of {tried} statements pass their check; see the report")
+    checkpoint.catalogue = catalogue.to_dict()
+    checkpoint.doubt = vars(doubt)
+    return checks
+
+
+def _read(
+    examiner: Examiner,
+    catalogue: Catalogue,
+    slides: Sequence[Slide],
+    examples: Mapping[str, Example],
+    folds: Mapping[str, int],
+    unseen: bool,
+) -> tuple[Doubt, list[_HeldOut]]:
+    """What all the patches look like, and each slide as the fold that held it out sees it."""
+    model = examiner.checkpoint.model
+    assert isinstance(model, SlideClassifier)
+    samples = examiner.samples(slides)
+    by_fold = {}
+    for fold in set(folds.values()):
+        others = [features for slide, features in samples if folds[slide.row.id] != fold]
+        by_fold[fold] = Doubt.of_features(torch.cat(others or [features for _, features in samples]))
+
+    def read(bag: Bag) -> _HeldOut:
+        example = examples[bag.id]
+        targets = catalogue.targets(example.diagnosis, example.report)
+        allowed = catalogue.allowed(example.row.cells)
+        reader = None if unseen else folds[bag.id]
+        _, _, scan, sample = scan_bag(examiner.checkpoint, bag, examiner.world, reader)
+        rivalled = targets[:1] if examiner.checkpoint.subtypes else targets
+        regions = _regions(model, scan, rivalled, allowed)
+        distance = by_fold[folds[bag.id]].distance(sample)
+        return _HeldOut(
+            example, targets, allowed, folds[bag.id], model.parts(scan, reader), scan.mean, regions, distance
+        )
+
+    doubt = Doubt.of_features(torch.cat([features for _, features in samples]))
+    return doubt, [one for _, one in examiner.one_by_one(read, slides)]
+
+
+def _regions(model: SlideClassifier, scan: Scan, targets: Sequence[int], allowed: set[int]) -> dict[int, Tensor]:
+    regions = {}
+    for span, target in zip(model.spans, targets, strict=False):
+        classes = possible(span, allowed)
+        if target != UNKNOWN and span.start + target in classes:
+            strength = torch.full((span.stop,), math.nan)
+            strength[classes] = region_odds(odds_against(scan, classes, span.start + target))
+            strength[span.start + target] = math.nan
+            regions[span.start + target] = strength[span]
+    return regions
+
+
+def _set_region_limits(model: SlideClassifier, held_out: Sequence[_HeldOut]) -> None:
+    for span in model.spans:
+        by_class = {}
+        for number in range(span.start, span.stop):
+            if regions := [one.regions[number] for one in held_out if number in one.regions]:
+                by_class[number] = torch.stack(regions)
+        for number, limits in zip(by_class, joint_limits(list(by_class.values())), strict=True):
+            model.region_limits[number, span] = limits.to(model.centre.device)
+
+
+def _fit_probes_and_mix(model: SlideClassifier, held_out: Sequence[_HeldOut], taught: set[str]) -> None:
+    """From the slides whose ids are `taught`. Every slide's `parts` gain the probe's."""
+    learners = [one for one in held_out if one.example.row.id in taught]
+    targets = torch.tensor([one.targets for one in learners])
+    folds = torch.tensor([one.fold for one in learners])
+    model.fit_probes(torch.stack([one.mean for one in learners]), targets, folds)
+    for one in held_out:
+        one.parts[:, 2] = model.probe(one.mean, one.fold)
+
+    # A fold that trained on more slides counts for more.
+    sizes = torch.tensor([(folds != fold).sum() for fold in range(model.config.folds)]) + 1e-6
+    model.fold_shares.copy_(sizes / sizes.sum())
+
+    for head, span in enumerate(model.spans):
+        own = [one for one in learners if one.targets[head] != UNKNOWN]
+        if own:
+            classes = range(span.start, span.stop)
+            allowed = torch.tensor([[head > 0 or number in one.allowed for number in classes] for one in own])
+            true = torch.tensor([one.targets[head] for one in own])
+            model.fit_mix(head, torch.stack([one.parts[span] for one in own]), true, allowed)
+
+
+def _check_head(
+    head: Head, number: int, cases: Sequence[tuple[_HeldOut, Sequence[float]]], least_z: float, subtype: str | None
+) -> list[Check]:
+    """Set the thresholds of the head of that `number`. Each case comes with the probabilities of its classes."""
+    known = [(one, *head.shares(own)) for one, own in cases if 0 <= one.targets[number] <= len(head.statements)]
+    if head.least_reported is not None and known:
+        head.least_reported = float(np.quantile([reported for _, _, reported in known], 1 - REPORTED_SHARE))
+
+    checks = []
+    for place, statement in enumerate(head.statements):
+        # A patient counts once, by the mean of their slides that have it, or that do not.
+        by_patient = defaultdict(list)
+        for one, shares, _ in known:
+            row = one.example.row
+            by_patient[patient_of(row), (site_of(row), one.fold), one.targets[number] == place].append(shares[place])
+        strata = [stratum for _, stratum, _ in by_patient]
+        has = [is_true for _, _, is_true in by_patient]
+        scores = [fmean(own) for own in by_patient.values()]
+
+        why = None
+        threshold = NEVER
+        if min(sum(has), len(has) - sum(has)) < MIN_CASES:
+            why = TOO_FEW
+        elif (z := stratified_z(scores, has, strata)) < least_z:
+            why = f"the slide does not predict it: z is {z:.1f}, where {least_z:.1f} is needed"
+        else:
+            precision = max(PRECISION, (1 + fmean(has)) / 2)
+            threshold = max(LIKELY, least_confidence(scores, has, precision))
+            uses = [is_true for score, is_true in zip(scores, has, strict=True) if score >= threshold]
+            if not beats_guessing(uses, chance=fmean(has)):
+                why = f"at no threshold is it shown to be right in {precision:.0%} of its uses"
+        head.thresholds[place] = NEVER if why else threshold
+        checks.append(
+            Check(
+                subtype=subtype,
+                statement=statement.text,
+                patients=sum(has),
+                why_never=why,
+                threshold=None if why else threshold,
+            )
+        )
+    return checks
+
+
+def _unchecked(catalogue: Catalogue, examples: Sequence[Example]) -> list[Check]:
+    """The statements that several patients share, and that no diagnosis may state or has a head for."""
+    listed = {one.key for wording in catalogue.wordings for one in wording.order}
+    patients = defaultdict(set)
+    by_key: dict[Key, Statement] = {}
+    for example in examples:
+        for statement in example.report:
+            patients[statement.key].add(patient_of(example.row))
+            by_key.setdefault(statement.key, statement)
+
+    least = enough_patients([example.row for example in examples])
+    given = {column_key(column) for column in catalogue.given}
+    checks = []
+    for key, statement in by_key.items():
+        if key not in listed and len(patients[key]) >= least and not statement.text.endswith(COLONS):
+            why = "it is given" if column_key(statement.field or "") in given else f"{TOO_FEW} in any one diagnosis"
+            checks.append(
+                Check(
+                    subtype=None, statement=statement.text, patients=len(patients[key]), why_never=why, threshold=None
+                )
+            )
+    return checks
+
+
+def stratified_z(scores: Sequence[float], has: Sequence[bool], strata: Sequence[Hashable]) -> float:
+    """Van Elteren's test that those who have a finding score higher, where only cases of one stratum are compared."""
+    members = defaultdict(list)
+    for case, stratum in enumerate(strata):
+        members[stratum].append(case)
+
+    excess = 0.0
+    variance = 0.0
+    for cases in members.values():
+        own = np.array([scores[case] for case in cases])
+        positive = np.array([has[case] for case in cases])
+        if positive.all() or not positive.any():
+            continue
+        # Ranks, with ties at their middle, scaled to lie around 0 between -1/2 and 1/2.
+        ordered = np.sort(own)
+        ranks = (ordered.searchsorted(own, "left") + ordered.searchsorted(own, "right") + 1) / 2 / (len(own) + 1) - 0.5
+        excess += ranks[positive].sum()
+        variance += positive.sum() * (~positive).sum() / (len(own) - 1) * ranks.var()
+    return float(excess / math.sqrt(variance)) if variance > 1e-12 else 0.0
+
+
+def _set_thresholds(
+    catalogue: Catalogue,
+    doubt: Doubt,
+    held_out: Sequence[_HeldOut],
+    probabilities: Sequence[Sequence[float]],
+    caution: float,
+) -> None:
+    """How likely an ok caption's diagnosis must be, and then its details."""
+    called = [int(np.argmax(own[: len(catalogue.wordings)])) for own in probabilities]
+    right = [diagnosis == one.example.diagnosis for diagnosis, one in zip(called, held_out, strict=True)]
+    catalogue.proven = len(catalogue.wordings) == 1 or _beats_guessing(catalogue, held_out, right)
+    if not catalogue.proven:
+        doubt.threshold = NEVER
+        return
+
+    caution = max(caution, 1e-6)
+    sureness = [own[diagnosis] for own, diagnosis in zip(probabilities, called, strict=True)]
+    doubt.threshold = max(LIKELY, least_confidence(sureness, right, accuracy=1 - WRONG_DIAGNOSES / caution))
+
+    # Ask ever more of the details, until few enough of the ok captions have anything false.
+    sure = [case for case, probability in enumerate(sureness) if probability >= doubt.threshold]
+    for least in LEAST_DETAILS:
+        catalogue.least_details = least
+        true = []
+        for case in sure:
+            caption = catalogue.caption(called[case], probabilities[case], held_out[case].allowed)
+            if caption.text:
+                true.append(right[case] and caption.holds_for(held_out[case].example.report))
+        if true and is_surely(fmean(true), len(true), accuracy=1 - FALSE_CAPTIONS / caution):
+            return
+    catalogue.least_details = LEAST_DETAILS[0]
+    doubt.threshold = NEVER
+    notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
+
+
+def _beats_guessing(catalogue: Catalogue, held_out: Sequence[_HeldOut], right: Sequence[bool]) -> bool:
+    """A guess knows what is given. A site that has one diagnosis counts once, as its stain may give that away."""
+    examples = [one.example for one in held_out]
+    at_site = defaultdict(set)
+    with_given: dict[frozenset[int], Counter[int]] = defaultdict(Counter)
+    for one in held_out:
+        at_site[site_of(one.example.row)].add(one.example.diagnosis)
+        with_given[frozenset(one.allowed)][one.example.diagnosis] += 1
+
+    units: list[Hashable] = []
+    for example in examples:
+        site = site_of(example.row)
+        units.append(("site", site) if site and len(at_site[site]) == 1 else patient_of(example.row))
+    guessed = [with_given[frozenset(one.allowed)].most_common(1)[0][0] == one.example.diagnosis for one in held_out]
+    if all(guessed) and catalogue.given:  # what is given settles the diagnosis
+        return True
+    return is_proven(
+        patient_shares(right, units), fmean(patient_shares(guessed, units)), f"{NEVER_OK}, and state nothing"
+    )
