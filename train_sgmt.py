@@ -69,7 +69,8 @@ from plaincap.nets.whole import WholeSGMT
 
 ENOUGH_ROWS = 400  # a table of this many gives the scorer enough updates in the preset's epochs
 MAX_EPOCHS = 200
-DECODER_IN_WHOLE = {"epochs": 20, "feature_dropout": 0.25}  # defaults, where that preset trains a decoder
+# Defaults in place of the preset's own, where whole trains a decoder
+DECODER_IN_WHOLE = {"epochs": 20, "feature_dropout": 0.25, "weight_decay": 0.1}
 
 
 def flags() -> TrainingParser:
@@ -145,7 +146,7 @@ def flags() -> TrainingParser:
     free("--batch", COUNT, (2, 16, 4, 16), "slides in a step, on each GPU")
     free("--lr", REAL, (1e-5, 1e-3, 2e-3, 3e-3), "peak learning rate")
     free("--schedule", ("constant", "cosine"), ("constant", "cosine", "cosine", "cosine"), "learning rate schedule")
-    free("--weight-decay", REAL, (0.01, 0.1, 0.01, 0.1), "AdamW's weight decay")
+    free("--weight-decay", REAL, (0.01, 0.1, 0.01, 1.0), "AdamW's weight decay")
     return parser
 
 

@@ -41,7 +41,8 @@ from .status import NEVER_OK, is_proven
 
 LEAST_Z = 3.0  # and more where many statements are tried
 PRECISION = 0.75  # of a statement, which must also halve the error of always making it
-LIKELY = 0.5  # no threshold is lower
+LIKELY = 0.5  # no statement's threshold is lower,
+LIKELY_DIAGNOSIS = 0.75  # nor that of an ok diagnosis, however good the average would stay
 # The shares of ok captions that may have a wrong diagnosis, or anything false. --caution divides both.
 WRONG_DIAGNOSES = 0.12
 FALSE_CAPTIONS = 0.2
@@ -311,7 +312,7 @@ def _set_thresholds(
 
     caution = max(caution, 1e-6)
     sureness = [own[diagnosis] for own, diagnosis in zip(probabilities, called, strict=True)]
-    doubt.threshold = max(LIKELY, least_confidence(sureness, right, accuracy=1 - WRONG_DIAGNOSES / caution))
+    doubt.threshold = max(LIKELY_DIAGNOSIS, least_confidence(sureness, right, accuracy=1 - WRONG_DIAGNOSES / caution))
 
     # Ask ever more of the details, until few enough of the ok captions have anything false.
     sure = [case for case, probability in enumerate(sureness) if probability >= doubt.threshold]

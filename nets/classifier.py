@@ -35,7 +35,8 @@ from .sgmt import PatchModel
 
 # These were chosen by cross-validation over sites.
 STRONGEST = 3  # patches that speak for a class
-CENTRING = 0.5  # the share of its slide's mean that is taken from a patch, and with it of the hospital's stain
+CENTRING = 0.5  # training takes this share of its slide's mean from a patch, and with it of the hospital's stain
+SHIFT = 0.25  # and adds a random multiple of another slide's mean, with this deviation
 MIX_PENALTY = 0.5  # keeps a mix near its start where there are few slides
 MIX_STEPS = 30
 UNKNOWN = -1  # a slide's class in a head, where the table does not give it
@@ -58,7 +59,7 @@ class Scan(NamedTuple):
     """What one fold, or their average, makes of a slide. It is on the CPU."""
 
     logits: Tensor  # [patches, classes]
-    level: Tensor  # [classes], their mean
+    strongest: Tensor  # [classes], the mean logit of each one's strongest patches
     mean: Tensor  # [width], of the standardised features
 
 
@@ -133,9 +134,11 @@ class SlideClassifier(PatchModel):
 
     def forward(self, slides: Sequence[Kept], targets: Tensor) -> Tensor:
         """Each fold's log-probability of the true classes `targets` [B, heads]: [B, folds, heads], 0 if UNKNOWN."""
-        centred = [slide.strongest - CENTRING * slide.mean for slide in slides]
-        counts = torch.tensor([len(patches) for patches in centred], device=targets.device)[:, None, None]
-        patches = self.dropout(pad_sequence(centred, batch_first=True))
+        counts = torch.tensor([len(slide.strongest) for slide in slides], device=targets.device)[:, None, None]
+        means = torch.stack([slide.mean for slide in slides])[:, None]
+        patches = pad_sequence([slide.strongest for slide in slides], batch_first=True) - CENTRING * means
+        if self.training:
+            patches = self.dropout(patches + SHIFT * torch.randn_like(means[..., :1]) * means.roll(1, dims=0))
         logits = F.linear(patches, self.weight.flatten(0, 1)).float()  # [B, patches, folds * classes]
 
         # A slide's logit is the mean of its strongest patches', of which it may have fewer than STRONGEST.
@@ -182,22 +185,26 @@ class SlideClassifier(PatchModel):
     @torch.no_grad()
     def scan(self, chunks: Iterable[Tensor], fold: int | None = None) -> Scan:
         """From a slide's features, chunk by chunk. Only the patches' logits are held."""
-        weight = self.of_fold(self.weight, fold)
         total = torch.zeros_like(self.centre)
+        top = self.bias.new_empty(0, *self.bias.shape)
         by_chunk = []
         for chunk in chunks:
             standard = self.standardise(chunk)
             total += standard.sum(0)
             with torch.autocast(standard.device.type, enabled=False):  # it is cheap, and thresholds are sharp
-                by_chunk.append(F.linear(standard, weight))
-        logits = torch.cat(by_chunk)
-        logits = (logits - CENTRING * logits.mean(0) + self.of_fold(self.bias, fold)).cpu()
-        return Scan(logits, logits.mean(0), total.cpu() / len(logits))
+                by_fold = F.linear(standard, self.weight.flatten(0, 1), self.bias.flatten()).view(-1, *self.bias.shape)
+            by_chunk.append(self.of_fold(by_fold.movedim(1, 0), fold))
+
+            # Each fold has its own strongest patches, as it had when the thresholds were set.
+            top = torch.cat([top, by_fold])
+            top = top.topk(min(STRONGEST, len(top)), dim=0).values
+        logits = torch.cat(by_chunk).cpu()
+        return Scan(logits, self.of_fold(top.mean(0), fold).cpu(), total.cpu() / len(logits))
 
     def parts(self, scan: Scan, fold: int | None = None) -> Tensor:
         """[classes, 3]: the slide's contrast, level and probe."""
-        strongest = scan.logits.topk(min(STRONGEST, len(scan.logits)), dim=0).values.mean(0)
-        return torch.stack([strongest - scan.level, scan.level, self.probe(scan.mean, fold)], dim=1)
+        level = scan.logits.mean(0)
+        return torch.stack([scan.strongest - level, level, self.probe(scan.mean, fold)], dim=1)
 
     def probe(self, mean: Tensor, fold: int | None = None) -> Tensor:
         return F.linear(mean, self.of_fold(self.probe_weight, fold).cpu(), self.of_fold(self.probe_bias, fold).cpu())
