@@ -223,9 +223,8 @@ def run(args: argparse.Namespace) -> int:
     if with_text and len(with_text) < len(scored):
         notice(f"{len(scored) - len(with_text)} of them have no text, and are scored on their diagnoses alone")
 
-    are_slides = any(
-        ours[key].is_of_a_slide or reference.subtype for key, reference in (with_text | with_subtype).items()
-    )
+    are_slides = any(result.is_of_a_slide for result in ours.values())
+    are_slides |= any(one.subtype and (args.group or (one.row and one.row.lines)) for one in scored)
 
     # Say what the bootstrap draws.
     resamples = args.intervals or args.compare or args.report

@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 
 from plaincap.data.bags import SlideFile
-from plaincap.data.sampling import Plan
 from plaincap.data.streaming import PIXELS_A_CHUNK, Stream
 from plaincap.engine.devices import World
-from plaincap.engine.readings import read_slides
+from plaincap.engine.classify import scan_bag
+from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.encoders import Encoder, EncoderConfig
 from plaincap.nets.foundation import FOUNDATION, NamedEncoder, Resized
 from plaincap.nets.pixels import IMAGENET
 from plaincap.nets.vit import ViTConfig
-from plaincap.nets.whole import WholeConfig, WholeSGMT
+from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
 
 from .contenders import floor, for_inference
 from .timing import Contender, Row, cold_row
@@ -23,28 +23,15 @@ from .whole_scale import PATCH, write_slide
 MPP = 0.5
 CPU_PATCHES = 100  # about this many are on the slide
 GPU_PATCHES = 5_000
-SAMPLE = 64  # random patches that the transformer sees, beside the strongest
+HEADS = (9, *[3] * 20)  # nine diagnoses, and twenty fields of two values
 VIT = ViTConfig(patch=14, width=384, heads=6, layer_scale=True)
 
 
-def random_model() -> WholeSGMT:
+def random_model() -> SlideClassifier:
     """At the sizes of --preset whole."""
     config = EncoderConfig(VIT, PATCH, IMAGENET.mean, IMAGENET.deviation)
     encoder = vars(NamedEncoder(source="random", sha256="", config=config.to_dict()))
-    model = WholeSGMT(
-        WholeConfig(
-            words=400,
-            subtypes=0,
-            backbone=FOUNDATION,
-            freeze="backbone",
-            width=128,
-            heads=4,
-            hidden=256,
-            layers=1,
-            diagnoses=9,
-            encoder=encoder,
-        )
-    )
+    model = SlideClassifier(ClassifierConfig(HEADS, folds=5, backbone=FOUNDATION, encoder=encoder))
     model.backbone = Resized(Encoder(config, PATCH))
     return model.eval()
 
@@ -57,11 +44,10 @@ def whole_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
     patches = len(searched)
     model = random_model().to(world.device)
     prepared = for_inference(model, world)
+    checkpoint = Checkpoint(prepared, {}, {}, decoding={"seed": 0, "patches": 64}, about={})
 
     def caption() -> None:
-        (reading,) = read_slides(prepared, [SlideFile("slide", path, PATCH, MPP)], Plan(SAMPLE), 0, world)
-        if isinstance(reading, Exception):
-            raise reading
+        prepared.parts(scan_bag(checkpoint, SlideFile("slide", path, PATCH, MPP), world).scan)
 
     def read() -> int:
         return sum(len(chunk.patches) for chunk in Stream(searched, 1, 0, mapper=world.ahead))

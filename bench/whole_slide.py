@@ -19,12 +19,12 @@ from torchvision.transforms import v2
 from transformers import AutoModel
 
 import plaincap
-from plaincap.nets.whole import WholeSGMT
+from plaincap.nets.classifier import SlideClassifier
 
 from .timing import Contender, Row, measure
 
 
-def library_encoder(model: WholeSGMT) -> Callable[[torch.Tensor], torch.Tensor]:
+def library_encoder(model: SlideClassifier) -> Callable[[torch.Tensor], torch.Tensor]:
     """The model's encoder as transformers or torchvision has it. ResNet's random weights change no arithmetic."""
     if model.config.encoder:
         network = AutoModel.from_pretrained(model.config.encoder["source"]).eval()
@@ -40,7 +40,7 @@ def library_encoder(model: WholeSGMT) -> Callable[[torch.Tensor], torch.Tensor]:
     return resnet.forward
 
 
-def peer(slide: Path, model: WholeSGMT, size: int, mpp: float) -> Callable[[], int]:
+def peer(slide: Path, model: SlideClassifier, size: int, mpp: float) -> Callable[[], int]:
     """LazySlide's three steps. The function returns how many patches it read."""
     encoder = library_encoder(model)
     normalise = v2.Normalize((model.intake.mean / 255).tolist(), (model.intake.deviation / 255).tolist())
@@ -66,7 +66,7 @@ def main() -> None:
 
     ours = plaincap.load(args.checkpoint, device="cpu")
     model = ours.checkpoint.model
-    assert isinstance(model, WholeSGMT), "give a --preset whole model, trained on pixels"
+    assert isinstance(model, SlideClassifier), "give a --preset whole model, trained on pixels"
     size = ours.checkpoint.preprocessing["size"]
     mpp = ours.checkpoint.preprocessing["mpp"]
 

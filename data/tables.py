@@ -44,7 +44,7 @@ class SlideRow:
     case: str | None = None  # slides of one case share a report, and make one bag
     group: str | None = None  # its cell in the column that --group names, such as its site
     patient_key: str | None = None  # see patients.link_patients
-    lines: str | None = None  # the text with its line breaks, if it has any
+    lines: str | None = field(default=None, compare=False)  # the text with its line breaks, if it has any
     cells: Mapping[str, str] = field(default_factory=dict, hash=False)  # by name: those asked for, unless blank
 
     @property
@@ -104,8 +104,6 @@ def _read_sheet(
     named = {index: repr(cell.strip()) for index, cell in enumerate(sheet.header) if cell.strip()}
     if group is not None and "group" not in sheet.columns:
         raise ValueError(f"{path}: no column {group!r} to group by; name one of {', '.join(named.values())}")
-    if "subtype" in sheet.columns and column_key(header := named[sheet.columns["subtype"]]) != "subtype":
-        notice(f"{path}: the column {header} is taken as the subtype; rename it if it is not what the slides show")
     unused = [name for index, name in named.items() if index not in sheet.columns.values()]
     if unused:
         notice(f"{path}: columns not used: {examples(unused)}")
@@ -142,6 +140,12 @@ def read_table(
         for column in LABELS:
             cells[column] = clean_label(cells[column])
     return sheet.rows
+
+
+def subtype_column(path: Path) -> str | None:
+    """The name that the table's header has for it."""
+    sheet = _read_sheet(path, lambda _: None, None, False, COLUMNS)
+    return sheet.header[sheet.columns["subtype"]].strip() if "subtype" in sheet.columns else None
 
 
 def _usual_spellings(values: list[str]) -> dict[str, str | None]:
@@ -184,7 +188,7 @@ def one_row_a_slide(table: list[TableRow], path: Path | str, notice: Callable[[s
         if slide.id not in slides:
             slides[slide.id] = slide
             first_seen[slide.id] = where.rpartition(", ")[2]
-        elif replace(slide, lines=slides[slide.id].lines) != slides[slide.id]:
+        elif slide != slides[slide.id]:
             raise ValueError(
                 f"{where}: id {slide.id!r} is also on {first_seen[slide.id]}, and the rows differ; keep one"
             )
@@ -209,7 +213,7 @@ def name_blanks(rows: list[SlideRow], path: Path | str, notice: Callable[[str], 
 def read_slide_table(
     path: Path | str, notice: Callable[[str], None], group: str | None = None, named: Iterable[str] = ()
 ) -> list[SlideRow]:
-    """One row a slide, in the file's order. The column `group` fills each row's `group`, and those `named` its `cells`."""
+    """One row a slide, in the file's order. The column `group` fills its `group`, and those `named` its `cells`."""
     table = read_table(path, notice, group, columns=COLUMNS | named_columns(named))
     rows = one_row_a_slide(table, path, notice)
     name_blanks(rows, path, notice, group)

@@ -25,7 +25,6 @@ from plaincap.nets.doubt import (
     SIGNIFICANCE,
     Doubt,
     beats_guessing,
-    is_surely,
     farthest_familiar,
     fit_temperature,
     least_confidence,
@@ -45,8 +44,8 @@ LIKELY = 0.5  # no statement's threshold is lower,
 LIKELY_DIAGNOSIS = 0.75  # nor that of an ok diagnosis, however good the average would stay
 # The shares of ok captions that may have a wrong diagnosis, or anything false. --caution divides both.
 WRONG_DIAGNOSES = 0.12
-FALSE_CAPTIONS = 0.2
-LEAST_DETAILS = [percent / 100 for percent in range(50, 101, 2)]  # the values that are tried
+FALSE_CAPTIONS = 0.18
+LEAST_DETAILS = (0.8, 0.9, 0.95, 0.99)  # how likely a caption's details must be together; these are tried in turn
 REPORTED_SHARE = 0.95  # of the slides that report a field are taken to be of its kind
 TOO_FEW = "too few patients have it, or lack it"
 
@@ -93,9 +92,10 @@ def check_statements(
         raise ValueError("no slide has a subtype that the model knows; check the table, or train for some --epochs")
 
     # Fit what comes after training, and take the slides' probabilities.
-    _set_region_limits(model, held_out)
+    sharpness = model.sharpness
     if not unseen:
         _fit_probes_and_mix(model, held_out, taught={slide.row.id for slide in slides if slide.row.text})
+    _set_region_limits(model, held_out, sharpened=model.sharpness / sharpness)
     logits = model.mixed(torch.stack([one.parts for one in held_out]))
     if unseen:
         diagnoses = torch.tensor([one.example.diagnosis for one in held_out])
@@ -168,18 +168,19 @@ def _regions(model: SlideClassifier, scan: Scan, targets: Sequence[int], allowed
         classes = possible(span, allowed)
         if target != UNKNOWN and span.start + target in classes:
             strength = torch.full((span.stop,), math.nan)
-            strength[classes] = region_odds(odds_against(scan, classes, span.start + target))
+            strength[classes] = region_odds(odds_against(model, scan, classes, span.start + target))
             strength[span.start + target] = math.nan
             regions[span.start + target] = strength[span]
     return regions
 
 
-def _set_region_limits(model: SlideClassifier, held_out: Sequence[_HeldOut]) -> None:
+def _set_region_limits(model: SlideClassifier, held_out: Sequence[_HeldOut], sharpened: Tensor) -> None:
+    """The log-odds of each class have been `sharpened` by this much since the slides were read."""
     for span in model.spans:
         by_class = {}
         for number in range(span.start, span.stop):
             if regions := [one.regions[number] for one in held_out if number in one.regions]:
-                by_class[number] = torch.stack(regions)
+                by_class[number] = torch.stack(regions) * sharpened[span]
         for number, limits in zip(by_class, joint_limits(list(by_class.values())), strict=True):
             model.region_limits[number, span] = limits.to(model.centre.device)
 
@@ -312,22 +313,25 @@ def _set_thresholds(
 
     caution = max(caution, 1e-6)
     sureness = [own[diagnosis] for own, diagnosis in zip(probabilities, called, strict=True)]
-    doubt.threshold = max(LIKELY_DIAGNOSIS, least_confidence(sureness, right, accuracy=1 - WRONG_DIAGNOSES / caution))
+    for_diagnosis = max(LIKELY_DIAGNOSIS, least_confidence(sureness, right, accuracy=1 - WRONG_DIAGNOSES / caution))
+    sure = [case for case, probability in enumerate(sureness) if probability >= for_diagnosis]
 
-    # Ask ever more of the details, until few enough of the ok captions have anything false.
-    sure = [case for case, probability in enumerate(sureness) if probability >= doubt.threshold]
+    # Whole captions must be true too, from site to site, which may take a surer diagnosis. If that leaves under half
+    # of them ok, more is asked of the details instead.
     for least in LEAST_DETAILS:
         catalogue.least_details = least
-        true = []
-        for case in sure:
-            caption = catalogue.caption(called[case], probabilities[case], held_out[case].allowed)
-            if caption.text:
-                true.append(right[case] and caption.holds_for(held_out[case].example.report))
-        if true and is_surely(fmean(true), len(true), accuracy=1 - FALSE_CAPTIONS / caution):
+        captions = {case: catalogue.caption(called[case], probabilities[case], held_out[case].allowed) for case in sure}
+        cases = [case for case in sure if captions[case].text]
+        examples = [held_out[case].example for case in cases]
+        true = [right[case] and captions[case].holds_for(one.report) for case, one in zip(cases, examples, strict=True)]
+        sites = [site_of(one.row) or patient_of(one.row) for one in examples]
+        for_caption = least_confidence([sureness[case] for case in cases], true, 1 - FALSE_CAPTIONS / caution, sites)
+        doubt.threshold = max(for_diagnosis, for_caption)
+        if 2 * sum(sureness[case] >= doubt.threshold for case in cases) > len(cases):
             return
-    catalogue.least_details = LEAST_DETAILS[0]
-    doubt.threshold = NEVER
-    notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
+    if doubt.threshold > 1:
+        catalogue.least_details = LEAST_DETAILS[0]
+        notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
 
 
 def _beats_guessing(catalogue: Catalogue, held_out: Sequence[_HeldOut], right: Sequence[bool]) -> bool:

@@ -176,7 +176,7 @@ class Describer:
         for number in stated:
             span = next(span for span in self.model.spans if number < span.stop)
             classes = possible(span, allowed)
-            odds = odds_against(scanned.scan, classes, number)
+            odds = odds_against(self.model, scanned.scan, classes, number)
             findings.append(scored(self.names[number], scanned.drawn, odds[:, classes.index(number)]))
             if has_diagnosis and number != diagnosis:
                 continue
@@ -189,6 +189,7 @@ class Describer:
         return findings + rivals
 
 
-def odds_against(scan: Scan, classes: Sequence[int], stated: int) -> Tensor:
+def odds_against(model: SlideClassifier, scan: Scan, classes: Sequence[int], stated: int) -> Tensor:
     """[patches, classes]: the `rival_odds` of one head's classes, of which one is stated."""
-    return rival_odds(patch_odds(scan.logits[:, list(classes)]), classes.index(stated))
+    logits = scan.logits[:, list(classes)] * model.sharpness[list(classes)]
+    return rival_odds(patch_odds(logits), classes.index(stated))

@@ -18,7 +18,7 @@ from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.slides import LARGEST_PATCH, Source, find_table, open_bag, usual_size
 from plaincap.data.sources import slides_of
 from plaincap.data.streaming import Stream
-from plaincap.data.tables import SlideRow, in_nfc, read_slide_table
+from plaincap.data.tables import SlideRow, in_nfc, read_slide_table, subtype_column
 from plaincap.data.vocab import Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.classifier import Kept, SlideClassifier
@@ -96,6 +96,8 @@ class Cohort:
     def introduce(self, mpp: float) -> None:
         for line in understood(self.table, self.sources, mpp, self.slide_mpp):
             notice(line)
+        if column := subtype_column(self.table):
+            notice(f"the column {column!r} is taken as the subtype; rename it if it is not what the slides show")
 
     @property
     def kind(self) -> str:

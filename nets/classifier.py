@@ -66,7 +66,7 @@ class Scan(NamedTuple):
 class Kept(NamedTuple):
     """All that training needs of a slide, in standardised features."""
 
-    strongest: Tensor  # [n, width]: the patches that speak for some class in some fold
+    strongest: Tensor  # [n, width]: among them, all patches that speak for some class in some fold
     mean: Tensor  # [width], of all patches
 
 
@@ -119,6 +119,7 @@ class SlideClassifier(PatchModel):
     @torch.no_grad()
     def keep(self, chunks: Iterable[Tensor]) -> Kept:
         """From a slide's features, chunk by chunk, so that memory does not grow with it."""
+        room = STRONGEST * self.bias.numel()  # a fixed size, as counting the distinct patches would wait for a GPU
         strongest = self.centre.new_empty(0, self.feature_width)
         total = torch.zeros_like(self.centre)
         count = 0
@@ -127,14 +128,14 @@ class SlideClassifier(PatchModel):
             total += standard.sum(0)
             count += len(standard)
             strongest = torch.cat([strongest, standard])
-            if len(strongest) > STRONGEST * self.config.folds * 4:  # among fewer, choosing saves nothing
-                logits = F.linear(strongest, self.weight.flatten(0, 1))
-                strongest = strongest[logits.topk(STRONGEST, dim=0).indices.unique()]
+            if len(strongest) > room:
+                chosen = F.linear(strongest, self.weight.flatten(0, 1)).topk(STRONGEST, dim=0).indices
+                is_chosen = strongest.new_zeros(len(strongest)).index_fill(0, chosen.flatten(), 1)
+                strongest = strongest[is_chosen.topk(room).indices]
         return Kept(strongest, total / count)
 
     def forward(self, slides: Sequence[Kept], targets: Tensor) -> Tensor:
         """Each fold's log-probability of the true classes `targets` [B, heads]: [B, folds, heads], 0 if UNKNOWN."""
-        counts = torch.tensor([len(slide.strongest) for slide in slides], device=targets.device)[:, None, None]
         means = torch.stack([slide.mean for slide in slides])[:, None]
         patches = pad_sequence([slide.strongest for slide in slides], batch_first=True) - CENTRING * means
         if self.training:
@@ -142,9 +143,10 @@ class SlideClassifier(PatchModel):
         logits = F.linear(patches, self.weight.flatten(0, 1)).float()  # [B, patches, folds * classes]
 
         # A slide's logit is the mean of its strongest patches', of which it may have fewer than STRONGEST.
-        is_padding = torch.arange(logits.size(1), device=logits.device)[:, None] >= counts
-        top = logits.masked_fill(is_padding, -math.inf).topk(min(STRONGEST, logits.size(1)), dim=1).values
-        pooled = top.masked_fill(is_padding[:, :STRONGEST], 0).sum(1, keepdim=True) / counts.clamp(max=STRONGEST)
+        present = pad_sequence([torch.ones_like(slide.strongest[:, :1]) for slide in slides], batch_first=True).bool()
+        top = logits.masked_fill(~present, -math.inf).topk(min(STRONGEST, logits.size(1)), dim=1).values
+        counted = present[:, :STRONGEST]
+        pooled = top.masked_fill(~counted, 0).sum(1) / counted.sum(1)
         pooled = pooled.view(len(slides), *self.bias.shape) + self.bias
 
         log_probs = self._by_head(pooled).log_softmax(-1)
@@ -212,6 +214,11 @@ class SlideClassifier(PatchModel):
     def mixed(self, parts: Tensor) -> Tensor:
         """[..., classes, 3] -> the slide's logits, [..., classes]."""
         return (parts * self.mix.cpu()).sum(-1) + self.offset.cpu()
+
+    @property
+    def sharpness(self) -> Tensor:
+        """[classes]: a factor for patches' logits. Short training leaves them timid, as the weight of contrast shows."""
+        return self.mix[:, 0].clamp(min=1).cpu()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """[..., classes]. Each head's sum to 1."""

@@ -22,6 +22,7 @@ VARIANCE_FLOOR = 1e-2  # added to every variance, so that no direction counts wi
 FAMILIAR_SHARE = 0.95
 MARGIN = 1.1  # a slide may lie this much further out than that share of the validation slides do
 NOTHING_IS_OK = 1.01  # a threshold above any confidence
+THRESHOLDS_TRIED = 1000  # at most
 SIGNIFICANCE = 0.01  # stricter than is usual, since the validation data has also picked the best epoch
 UNPROVEN = "validation did not show that the model can be trusted: it was wrong too often, or had too few cases to tell"
 
@@ -199,14 +200,25 @@ def coverage_curve(confidences: Sequence[float], right: Sequence[bool]) -> list[
     return list(points.values())
 
 
-def is_surely(share: float, count: int, accuracy: float) -> bool:
-    """Whether a share of `count` cases has this accuracy at the lower end of its one-sided 95% interval."""
-    return share - 1.645 * math.sqrt(share * (1 - share) / count) >= accuracy
+def least_confidence(
+    confidences: Sequence[float], right: Sequence[bool], accuracy: float, groups: Sequence[Hashable] | None = None
+) -> float:
+    """The lowest threshold above which the cases have this accuracy, at the lower end of its one-sided 95% interval.
 
+    It is 0 if all of them together have it. The cases of a group, such as a site, may be right or wrong together.
+    """
+    numbers: dict[Hashable, int] = {}
+    group_of = torch.tensor([numbers.setdefault(group, len(numbers)) for group in groups or range(len(right))])
+    hits = torch.tensor(right, dtype=torch.float64)
+    sureness = torch.tensor(confidences, dtype=torch.float64)
 
-def least_confidence(confidences: Sequence[float], right: Sequence[bool], accuracy: float) -> float:
-    """The lowest threshold above which the cases have this accuracy. It is 0 if all of them together have it."""
-    for threshold, coverage, share in reversed(coverage_curve(confidences, right)):
-        if is_surely(share, round(coverage * len(right)), accuracy):
-            return 0.0 if coverage == 1 else threshold
+    levels = sorted(set(confidences))
+    for threshold in levels[:: len(levels) // THRESHOLDS_TRIED + 1]:
+        kept = sureness >= threshold
+        share = hits[kept].mean()
+        residuals = hits[kept] - share
+        by_group = torch.bincount(group_of[kept], residuals)
+        error = max(residuals.norm(), by_group.norm()) / kept.sum()
+        if share - 1.645 * error >= accuracy:
+            return 0.0 if kept.all() else threshold
     return NOTHING_IS_OK

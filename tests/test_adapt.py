@@ -47,8 +47,9 @@ def test_new_diagnoses_go_before_the_terms(own_words):
     old = WholeSGMT(WholeConfig(**BAGS, subtypes=0, diagnoses=2, terms=3, own_words=own_words)).eval()
     old.region_limits.copy_(torch.tensor([[3.0, 4.0], [5.0, 6.0]]))
     if own_words:
-        old.add_own_words([[3, 4, 5], [6, 7]], [0, 1])
-    new = grow(old, new_words=4, new_subtypes=1)
+        with pytest.raises(ValueError, match="own_words=False"):
+            grow(old, new_words=4)
+    new = grow(old, new_words=4, new_subtypes=1, own_words=False)
     slides = [Patches(torch.randn(30, 6), torch.rand(30)) for _ in range(2)]
 
     before, after = (model.scan(slides[:1], 8).logits for model in (old, new))
@@ -61,7 +62,7 @@ def test_new_diagnoses_go_before_the_terms(own_words):
     assert torch.equal(new.write(memory, told)[0], old.write(old_memory, told)[0])
     limits = torch.tensor([[3, 4, CONFIDENT], [5, 6, CONFIDENT], [CONFIDENT] * 3])
     assert torch.equal(new.region_limits, limits)
-    assert new.usable.sum(1).tolist() == ([6, 5, 24] if own_words else [24] * 3)
+    assert new.usable.all()
 
 
 def test_settings_change_no_weight_and_the_old_model_is_left_alone():

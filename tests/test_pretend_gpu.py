@@ -23,7 +23,7 @@ def results(shared, toy_data, root):
     if not (torch.__version__.startswith("2.14.") and torch.version.cuda):
         pytest.skip("the pretend GPU needs a CUDA build of torch 2.14")
 
-    bags = write_bags(root / "bags", rows=20)
+    bags = write_bags(root / "bags", rows=40)
     rows = [("id", "subtype", "text")]
     for i in range(8):
         subtype = ("benign", "carcinoma")[i % 2]
@@ -76,7 +76,7 @@ def test_a_model_captions_on_the_gpu(name, results, root):
 def test_the_jobs_reach_the_branches_that_they_are_for(results, root):
     assert results["ptsn"]["waits"][TOKENS] > 0
     assert torch.load(root / "reports/model.pt")["config"]["window"] > 0
-    assert torch.load(root / "whole/model.pt")["weights"]["probe.weight"].any()
+    assert torch.load(root / "whole/model.pt")["weights"]["probe_weight"].any()
     assert lines((root / "ptsn/log.jsonl").read_text())[-1]["stage"] == "self-critical"
 
 

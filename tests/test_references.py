@@ -95,8 +95,8 @@ def test_labels_come_with_or_without_text(tmp_path, key, column, cell, captions)
     table = f"{key},label,patient,case,Site,age{column}\na,Polyp,P1,C1,Leeds,4{cell}\nb,polyp,P1,C2,,4{cell}\n"
     notices = []
     references = read_references(make(tmp_path, {"cohort.csv": table}), notices.append, group="site")
-    assert astuple(references["a"]) == (captions, None, (), "Polyp", "P1", "Leeds", "C1")
-    assert astuple(references["b"]) == (captions, None, (), "Polyp", "P1", None, "C2")
+    assert astuple(references["a"])[:-1] == (captions, None, (), "Polyp", "P1", "Leeds", "C1")
+    assert astuple(references["b"])[:-1] == (captions, None, (), "Polyp", "P1", None, "C2")
     assert len(notices) == 2 and "'age'" in notices[0] and "no site to group by (b)" in notices[1]
 
 

@@ -4,19 +4,19 @@ import csv
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from test_findings import ENGLISH, hospital, surname
+from hospitals import ENGLISH, hospital, surname
 from toys import write_table
 
 import plaincap
 import train_sgmt
-from data.vocab import Vocab
 from engine.status import faults_of
-from engine.wording import confirmed_details, stating
+from engine.wording import stating
 from metrics.diagnosis import learn_rule
 from nets import probe
 from nets.checkpoint import load_checkpoint
@@ -64,27 +64,29 @@ def run(export, tmp_path_factory):
 
 
 def test_captions_give_the_details_that_the_reports_bear_out_and_no_others(run):
-    said = {(entry["subtype"], entry["caption"]) for entry in read(run, "predictions.json")}
-    assert said == {("Polyp", "Hyperplastic polyp."), ("Adenoma", "Tubular adenoma."), ("Carcinoma", "Carcinoma.")}
-    assert " Solid" in torch.load(run / "model.pt")["vocabulary"]["words"]
-    assert plaincap.load(run / "model.pt").caption(bag("Carcinoma")).caption == "Carcinoma."
+    by_subtype = {entry["subtype"]: entry["caption"] for entry in read(run, "predictions.json") if entry["assessable"]}
+    assert by_subtype["Polyp"].split("\n") == [
+        "Microscopy: the crypts are long and keep their outline.",
+        "No evidence of carcinoma.",
+    ]
+    assert by_subtype["Carcinoma"] == "Microscopy: fused glands invade a fibrous stroma."
+    never = {check["statement"]: check["why_never"] for check in read(run, "scores.json")["checks"]}
+    assert "does not predict" in never["Clinical history: bleeding."]
 
 
 def test_no_name_or_record_number_is_in_the_checkpoint(run, export, tmp_path):
     full = train(export, tmp_path / "full", "--preset", "whole", "--epochs", 1, "--text", "full")
     for out in (run, full):
         saved = torch.load(out / "model.pt")
-        held = repr([saved[part] for part in ("vocabulary", "rule", "config", "about", "details")]).lower()
+        held = repr([saved[part] for part in ("vocabulary", "rule", "config", "about", "catalogue")]).lower()
         assert "polyp" in held and not re.search(r"\b40[01]\d\d|2021\b", held)
         assert not any(surname(i).lower() in held for i in range(150))
 
-    # Full reports are not vouched for, and each report says which texts it was scored against.
+    # Full reports are not vouched for.
     assert any(
         "not read off the slide" in text for text in plaincap.load(full / "model.pt").caption(bag("Polyp")).warnings
     )
     assert not plaincap.load(run / "model.pt").caption(bag("Polyp")).warnings
-    assert "full reports" in read(full, "scores.json")["references"]
-    assert "findings" in read(run, "scores.json")["references"]
 
 
 def test_doubt_is_calibrated_without_writing_whole_reports(tmp_path, monkeypatch):
@@ -123,15 +125,14 @@ def test_another_preset_gives_long_reports_a_window(tmp_path):
     assert saved["config"]["window"] > 0 and saved["plaincap_format"] == 2
 
 
-def test_a_diagnosis_is_written_in_its_own_words_whatever_the_patches_show(run):
-    checkpoint = load_checkpoint(run / "model.pt")
+def test_a_model_of_version_0_2_writes_a_diagnosis_in_its_own_words_whatever_the_patches_show():
+    checkpoint = load_checkpoint(Path(__file__).parent / "format2/runs/whole-finished/model.pt")
     model = checkpoint.model
     torch.nn.init.normal_(model.decoder.head.weight)  # a decoder that says anything
-    kept = [Patches(torch.from_numpy(bag("Carcinoma")), torch.rand(6))]
-    told = torch.tensor([checkpoint.subtypes.index("Polyp")])
+    kept = [Patches(torch.randn(6, model.feature_width), torch.rand(6))]
+    told = torch.tensor([0])
     tokens, _ = model.write(model.remember(kept, told, torch.zeros(1, model.config.terms)), told, beam=2)
-    written = Vocab(**checkpoint.vocabulary).decode(tokens[0].tolist())
-    assert written and set(re.findall(r"\w+", written)) <= {"Hyperplastic", "polyp"}
+    assert model.usable[0, tokens[0]].all() and not model.usable[0].all()
 
 
 def test_a_caption_is_made_to_state_its_subtype():
@@ -140,13 +141,6 @@ def test_a_caption_is_made_to_state_its_subtype():
     assert stating("Polyp", "Carcinoma arising in a polyp.", rule) == "Polyp."
     assert stating("Polyp", "Long crypts.", rule) == stating("Polyp", "Long crypts.", None) == "Polyp. Long crypts."
     assert stating("Polyp", "A small polyp.", None) == "A small polyp."
-
-
-def test_a_detail_that_the_report_denies_is_not_borne_out():
-    captions = ["Metastatic ductal carcinoma, no necrosis."] * 4
-    reports = ["Ductal carcinoma. No metastatic cells. No necrosis."] * 4
-    assert confirmed_details(captions, ["Carcinoma"] * 4, reports) == ["ductal", "necrosis", "no"]
-    assert confirmed_details(captions[:1], ["Carcinoma"], reports[:1]) == []
 
 
 def test_a_caption_that_loops_or_is_cut_off_is_never_ok(toy_runs, toy_data):

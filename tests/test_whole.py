@@ -21,7 +21,8 @@ import train_sgmt
 from data.outlines import outline, regions
 from data.tables import SlideRow
 from engine.labels import label_slides
-from nets.whole import CONFIDENT, STRONGEST, Patches, WholeConfig, WholeSGMT, patch_odds, pool, rival_odds
+from nets.regions import CONFIDENT, patch_odds, rival_odds
+from nets.whole import STRONGEST, Patches, WholeConfig, WholeSGMT, pool
 
 PINNED = Path(__file__).parent / "format2"
 SMALL = ["--preset", "whole", "--width", 16, "--heads", 2, "--hidden", 32, "--device", "cpu", "--lr", 0.01]
