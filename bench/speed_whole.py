@@ -7,14 +7,14 @@ import torch
 
 from plaincap.data.bags import SlideFile
 from plaincap.data.streaming import PIXELS_A_CHUNK, Stream
-from plaincap.engine.devices import World
 from plaincap.engine.classify import scan_bag
+from plaincap.engine.devices import World
 from plaincap.nets.checkpoint import Checkpoint
+from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
 from plaincap.nets.encoders import Encoder, EncoderConfig
 from plaincap.nets.foundation import FOUNDATION, NamedEncoder, Resized
 from plaincap.nets.pixels import IMAGENET
 from plaincap.nets.vit import ViTConfig
-from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
 
 from .contenders import floor, for_inference
 from .timing import Contender, Row, cold_row

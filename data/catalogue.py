@@ -35,7 +35,7 @@ class Head:
         return len(self.statements) + (1 if self.least_reported is None else 2)
 
     def class_of(self, report: Set[Key]) -> int:
-        """For a slide of this diagnosis, from its statements' keys. A field that is missing or has two values is unknown."""
+        """From the keys of a slide's statements. A field that is missing or has two values is unknown."""
         keys = [statement.key for statement in self.statements]
         if self.statements[0].field:
             topic = self.statements[0].topic
@@ -92,7 +92,7 @@ class Caption(NamedTuple):
 
 @dataclass
 class Catalogue:
-    """The classes are numbered through: first the diagnoses, of which there is one without subtypes, then each head's."""
+    """The classes are numbered through: first the diagnoses (one, without subtypes), and then each head's."""
 
     wordings: list[Wording]
     heads: list[Head]

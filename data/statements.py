@@ -106,12 +106,13 @@ def written(statements: Sequence[Statement]) -> str:
 
 
 def in_one_line(text: str) -> str:
-    """For a decoder or a table's cell. A semicolon keeps apart the lines that have no stop."""
-    if "\n" not in text.strip():
-        return " ".join(text.split())
-    *lines, last = [" ".join(line.split()) for line in _lines(text)]
-    closed = [line if line.endswith((*STOPS, *COLONS, *SEMICOLONS, ",")) else f"{line};" for line in lines]
-    return " ".join([*closed, last])
+    """For a decoder or a table's cell. Lines that have no stop are kept apart, so that it has the same statements."""
+    lines = [" ".join(line.split()) for line in _lines(text.strip())]
+    is_field = [FIELD.match(_opening_and_body(line)[1]) is not None for line in lines]
+    for number, line in enumerate(lines[:-1]):
+        if not line.endswith((*STOPS, *COLONS, *SEMICOLONS, ",")):
+            lines[number] += "." if is_field[number] and not is_field[number + 1] else ";"
+    return " ".join(lines)
 
 
 def _pieces(text: str) -> Iterator[tuple[str, Statement | None]]:

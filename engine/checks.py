@@ -10,32 +10,25 @@ from statistics import NormalDist, fmean
 from typing import NamedTuple, TypedDict
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from plaincap.data.bags import Bag
-from plaincap.data.catalogue import NEVER, UNKNOWN, Catalogue, Head
+from plaincap.data.catalogue import NEVER, Catalogue, Head
 from plaincap.data.columns import column_key
 from plaincap.data.learning import MIN_CASES, Example
 from plaincap.data.patients import patient_of
 from plaincap.data.privacy import enough_patients
-from plaincap.data.statements import Key, COLONS, Statement
-from plaincap.nets.classifier import Scan, SlideClassifier
+from plaincap.data.statements import COLONS, Key, Statement
 from plaincap.nets.doubt import (
     SIGNIFICANCE,
     Doubt,
     beats_guessing,
-    farthest_familiar,
-    fit_temperature,
     least_confidence,
     patient_shares,
 )
-from plaincap.nets.regions import joint_limits, region_odds
 
-from .classify import odds_against, possible, probabilities_of, scan_bag
 from .cohort import Slide, site_of
 from .console import notice
 from .evaluate import Examiner
+from .held_out import HeldOut, hold_out
 from .status import NEVER_OK, is_proven
 
 LEAST_Z = 3.0  # and more where many statements are tried
@@ -60,15 +53,13 @@ class Check(TypedDict):
     threshold: float | None
 
 
-class _HeldOut(NamedTuple):
-    example: Example
-    targets: list[int]
-    allowed: set[int]
-    fold: int
-    parts: Tensor  # [classes, 3]
-    mean: Tensor
-    regions: dict[int, Tensor]  # by true class: the `region_odds` in its head, NaN for what can be no rival
-    distance: float
+class _Known(NamedTuple):
+    """A held-out slide whose text settles a head."""
+
+    slide: HeldOut
+    target: int
+    shares: list[float]  # the probability of each of the head's statements
+    reported: float  # and of its field's being reported
 
 
 def check_statements(
@@ -79,45 +70,23 @@ def check_statements(
     caution: float,
     unseen: bool,
 ) -> list[Check]:
-    """Finish the examiner's model, and set its thresholds. If the slides are `unseen` by all folds, set those alone."""
+    """Finish the examiner's model, and set its thresholds. `unseen` says that no fold trained on the slides."""
     checkpoint = examiner.checkpoint
-    model = checkpoint.model
-    assert isinstance(model, SlideClassifier) and checkpoint.catalogue
+    assert checkpoint.catalogue
     catalogue = Catalogue.of(checkpoint.catalogue)
-
-    doubt, held_out = _read(examiner, catalogue, slides, examples, folds, unseen)
-    doubt.farthest = farthest_familiar([one.distance for one in held_out])
-    held_out = [one for one in held_out if one.example.diagnosis != UNKNOWN]
-    if not held_out:
-        raise ValueError("no slide has a subtype that the model knows; check the table, or train for some --epochs")
-
-    # Fit what comes after training, and take the slides' probabilities.
-    sharpness = model.sharpness
-    if not unseen:
-        _fit_probes_and_mix(model, held_out, taught={slide.row.id for slide in slides if slide.row.text})
-    _set_region_limits(model, held_out, sharpened=model.sharpness / sharpness)
-    logits = model.mixed(torch.stack([one.parts for one in held_out]))
-    if unseen:
-        diagnoses = torch.tensor([one.example.diagnosis for one in held_out])
-        doubt.temperature = (
-            fit_temperature(logits[:, model.spans[0]], diagnoses) if len(checkpoint.subtypes) > 1 else 1.0
-        )
-    probabilities = [
-        probabilities_of(model, own / doubt.temperature, one.allowed) for own, one in zip(logits, held_out, strict=True)
-    ]
+    doubt, held_out = hold_out(examiner, catalogue, slides, examples, folds, unseen)
 
     # Each statement is checked on the slides of its diagnosis. The more are tried, the more each must show.
     tried = sum(len(head.statements) for head in catalogue.heads)
     least_z = max(LEAST_Z, NormalDist().inv_cdf(1 - SIGNIFICANCE / max(tried, 1)))
     checks = []
     for number, (first, head) in enumerate(catalogue.numbered(), 1):
-        cases = [(one, own[first : first + head.size]) for one, own in zip(held_out, probabilities, strict=True)]
+        cases = [(one, one.targets[number]) for one in held_out]
         subtype = checkpoint.subtypes[head.diagnosis] if checkpoint.subtypes else None
-        checks += _check_head(head, number, cases, least_z, subtype)
-
+        checks += _check_head(head, first, cases, least_z, subtype)
     checks += _unchecked(catalogue, list(examples.values()))
 
-    _set_thresholds(catalogue, doubt, held_out, probabilities, caution)
+    _set_thresholds(catalogue, doubt, held_out, caution)
     for check in checks:
         if not catalogue.proven and not check["why_never"]:
             check["why_never"] = "the diagnosis is no better than a guess"
@@ -128,100 +97,25 @@ def check_statements(
     return checks
 
 
-def _read(
-    examiner: Examiner,
-    catalogue: Catalogue,
-    slides: Sequence[Slide],
-    examples: Mapping[str, Example],
-    folds: Mapping[str, int],
-    unseen: bool,
-) -> tuple[Doubt, list[_HeldOut]]:
-    """What all the patches look like, and each slide as the fold that held it out sees it."""
-    model = examiner.checkpoint.model
-    assert isinstance(model, SlideClassifier)
-    samples = examiner.samples(slides)
-    by_fold = {}
-    for fold in set(folds.values()):
-        others = [features for slide, features in samples if folds[slide.row.id] != fold]
-        by_fold[fold] = Doubt.of_features(torch.cat(others or [features for _, features in samples]))
-
-    def read(bag: Bag) -> _HeldOut:
-        example = examples[bag.id]
-        targets = catalogue.targets(example.diagnosis, example.report)
-        allowed = catalogue.allowed(example.row.cells)
-        reader = None if unseen else folds[bag.id]
-        _, _, scan, sample = scan_bag(examiner.checkpoint, bag, examiner.world, reader)
-        rivalled = targets[:1] if examiner.checkpoint.subtypes else targets
-        regions = _regions(model, scan, rivalled, allowed)
-        distance = by_fold[folds[bag.id]].distance(sample)
-        return _HeldOut(
-            example, targets, allowed, folds[bag.id], model.parts(scan, reader), scan.mean, regions, distance
-        )
-
-    doubt = Doubt.of_features(torch.cat([features for _, features in samples]))
-    return doubt, [one for _, one in examiner.one_by_one(read, slides)]
-
-
-def _regions(model: SlideClassifier, scan: Scan, targets: Sequence[int], allowed: set[int]) -> dict[int, Tensor]:
-    regions = {}
-    for span, target in zip(model.spans, targets, strict=False):
-        classes = possible(span, allowed)
-        if target != UNKNOWN and span.start + target in classes:
-            strength = torch.full((span.stop,), math.nan)
-            strength[classes] = region_odds(odds_against(model, scan, classes, span.start + target))
-            strength[span.start + target] = math.nan
-            regions[span.start + target] = strength[span]
-    return regions
-
-
-def _set_region_limits(model: SlideClassifier, held_out: Sequence[_HeldOut], sharpened: Tensor) -> None:
-    """The log-odds of each class have been `sharpened` by this much since the slides were read."""
-    for span in model.spans:
-        by_class = {}
-        for number in range(span.start, span.stop):
-            if regions := [one.regions[number] for one in held_out if number in one.regions]:
-                by_class[number] = torch.stack(regions) * sharpened[span]
-        for number, limits in zip(by_class, joint_limits(list(by_class.values())), strict=True):
-            model.region_limits[number, span] = limits.to(model.centre.device)
-
-
-def _fit_probes_and_mix(model: SlideClassifier, held_out: Sequence[_HeldOut], taught: set[str]) -> None:
-    """From the slides whose ids are `taught`. Every slide's `parts` gain the probe's."""
-    learners = [one for one in held_out if one.example.row.id in taught]
-    targets = torch.tensor([one.targets for one in learners])
-    folds = torch.tensor([one.fold for one in learners])
-    model.fit_probes(torch.stack([one.mean for one in learners]), targets, folds)
-    for one in held_out:
-        one.parts[:, 2] = model.probe(one.mean, one.fold)
-
-    # A fold that trained on more slides counts for more.
-    sizes = torch.tensor([(folds != fold).sum() for fold in range(model.config.folds)]) + 1e-6
-    model.fold_shares.copy_(sizes / sizes.sum())
-
-    for head, span in enumerate(model.spans):
-        own = [one for one in learners if one.targets[head] != UNKNOWN]
-        if own:
-            classes = range(span.start, span.stop)
-            allowed = torch.tensor([[head > 0 or number in one.allowed for number in classes] for one in own])
-            true = torch.tensor([one.targets[head] for one in own])
-            model.fit_mix(head, torch.stack([one.parts[span] for one in own]), true, allowed)
-
-
 def _check_head(
-    head: Head, number: int, cases: Sequence[tuple[_HeldOut, Sequence[float]]], least_z: float, subtype: str | None
+    head: Head, first: int, cases: Sequence[tuple[HeldOut, int]], least_z: float, subtype: str | None
 ) -> list[Check]:
-    """Set the thresholds of the head of that `number`. Each case comes with the probabilities of its classes."""
-    known = [(one, *head.shares(own)) for one, own in cases if 0 <= one.targets[number] <= len(head.statements)]
+    """Set the thresholds of the head whose classes begin at `first`. Each case comes with its true class in it."""
+    known = []
+    for one, target in cases:
+        if 0 <= target <= len(head.statements):
+            known.append(_Known(one, target, *head.shares(one.probabilities[first : first + head.size])))
     if head.least_reported is not None and known:
-        head.least_reported = float(np.quantile([reported for _, _, reported in known], 1 - REPORTED_SHARE))
+        head.least_reported = float(np.quantile([case.reported for case in known], 1 - REPORTED_SHARE))
 
     checks = []
     for place, statement in enumerate(head.statements):
         # A patient counts once, by the mean of their slides that have it, or that do not.
         by_patient = defaultdict(list)
-        for one, shares, _ in known:
-            row = one.example.row
-            by_patient[patient_of(row), (site_of(row), one.fold), one.targets[number] == place].append(shares[place])
+        for case in known:
+            row = case.slide.example.row
+            stratum = (site_of(row), case.slide.fold)
+            by_patient[patient_of(row), stratum, case.target == place].append(case.shares[place])
         strata = [stratum for _, stratum, _ in by_patient]
         has = [is_true for _, _, is_true in by_patient]
         scores = [fmean(own) for own in by_patient.values()]
@@ -296,14 +190,9 @@ def stratified_z(scores: Sequence[float], has: Sequence[bool], strata: Sequence[
     return float(excess / math.sqrt(variance)) if variance > 1e-12 else 0.0
 
 
-def _set_thresholds(
-    catalogue: Catalogue,
-    doubt: Doubt,
-    held_out: Sequence[_HeldOut],
-    probabilities: Sequence[Sequence[float]],
-    caution: float,
-) -> None:
+def _set_thresholds(catalogue: Catalogue, doubt: Doubt, held_out: Sequence[HeldOut], caution: float) -> None:
     """How likely an ok caption's diagnosis must be, and then its details."""
+    probabilities = [one.probabilities for one in held_out]
     called = [int(np.argmax(own[: len(catalogue.wordings)])) for own in probabilities]
     right = [diagnosis == one.example.diagnosis for diagnosis, one in zip(called, held_out, strict=True)]
     catalogue.proven = len(catalogue.wordings) == 1 or _beats_guessing(catalogue, held_out, right)
@@ -334,7 +223,7 @@ def _set_thresholds(
         notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
 
 
-def _beats_guessing(catalogue: Catalogue, held_out: Sequence[_HeldOut], right: Sequence[bool]) -> bool:
+def _beats_guessing(catalogue: Catalogue, held_out: Sequence[HeldOut], right: Sequence[bool]) -> bool:
     """A guess knows what is given. A site that has one diagnosis counts once, as its stain may give that away."""
     examples = [one.example for one in held_out]
     at_site = defaultdict(set)

@@ -61,7 +61,7 @@ def findings_of(checkpoint: Checkpoint, reading: Reading) -> list[Finding]:
 
 
 def scored(name: str, drawn: Sample, odds: Tensor, rival_limit: float | None = None) -> Finding:
-    """From each patch's log-odds. Its regions are the patches that favour it or, for a rival, that are past its limit."""
+    """From each patch's log-odds. Its regions are the patches that favour it or are past a rival's limit."""
     ranked, order = odds.sort(descending=True, stable=True)  # many patches may have a probability that rounds to 1
     return Finding(
         name=name,

@@ -29,7 +29,7 @@ def with_status(result: Result, reasons: Sequence[str], notes: Sequence[str] = (
 
 
 def is_proven(right: Sequence[float], chance: float, otherwise: str) -> bool:
-    """Whether these held-out patients are right more often than a blind guess, with its `chance`. If not, it says so."""
+    """Whether these held-out patients are right more often than a blind guess, with its `chance`. It says if not."""
     if beats_guessing(right, chance):
         return True
     shown = f"{sum(right):.0f} of {len(right)} held-out cases are right, where a blind guess gets {chance:.0%}"

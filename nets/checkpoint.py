@@ -83,7 +83,7 @@ class Checkpoint:
 
 
 def format_of(model: Model) -> int:
-    """Format 2 adds WholeSGMT, an encoder that is named rather than held, and a window. Format 3 adds the classifier."""
+    """Format 2 adds WholeSGMT, an encoder that is named and not held, and a window. Format 3 adds the classifier."""
     if isinstance(model, SlideClassifier):
         return 3
     return 2 if isinstance(model, WholeSGMT) or names_an_encoder(model) or model.decoder.window else 1

@@ -217,7 +217,7 @@ class SlideClassifier(PatchModel):
 
     @property
     def sharpness(self) -> Tensor:
-        """[classes]: a factor for patches' logits. Short training leaves them timid, as the weight of contrast shows."""
+        """[classes]: a factor for patches' logits. The weight of contrast shows if training left them small."""
         return self.mix[:, 0].clamp(min=1).cpu()
 
     def probabilities(self, logits: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def usual_limits(regions: Tensor, margin: float = USUAL_MARGIN) -> Tensor:
 
 
 def joint_limits(by_diagnosis: Sequence[Tensor]) -> list[Tensor]:
-    """`usual_limits` for each diagnosis. Many rivals raise many false alarms, so the margin grows until those are few."""
+    """`usual_limits` for each diagnosis. Many rivals raise many false alarms, so the margin grows to curb them."""
     if not by_diagnosis:
         return []
     excess = [(own - own.nanquantile(USUAL_SHARE, dim=0)).nan_to_num(0).amax(1) for own in by_diagnosis]

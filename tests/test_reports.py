@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
 from hospitals import ENGLISH, hospital, surname
+from sklearn.linear_model import LogisticRegression
 from toys import write_table
 
 import plaincap

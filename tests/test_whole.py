@@ -1,4 +1,4 @@
-"""--preset whole: the scorer against brute force, a small focus end to end, its evidence, and its named encoder."""
+"""The decoder of --preset whole --text full: its scorer, a small focus, its evidence, and its named encoder."""
 
 import json
 import shutil
@@ -25,7 +25,22 @@ from nets.regions import CONFIDENT, patch_odds, rival_odds
 from nets.whole import STRONGEST, Patches, WholeConfig, WholeSGMT, pool
 
 PINNED = Path(__file__).parent / "format2"
-SMALL = ["--preset", "whole", "--width", 16, "--heads", 2, "--hidden", 32, "--device", "cpu", "--lr", 0.01]
+SMALL = [
+    "--preset",
+    "whole",
+    "--text",
+    "full",
+    "--width",
+    16,
+    "--heads",
+    2,
+    "--hidden",
+    32,
+    "--device",
+    "cpu",
+    "--lr",
+    0.01,
+]
 WIDTH = 24
 SIGNS = {"carcinoma": slice(0, 8), "lymphoma": slice(8, 16), "necrosis": slice(16, 24)}  # the features that each raises
 
