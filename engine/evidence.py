@@ -116,7 +116,7 @@ def _panel(
         image = picture(Image.fromarray(pixels[patch]), 112, f"patch {patch}") if patch in pixels else Html()
         name = f"no. {patch} in {slides[patch]}" if slides else f"no. {patch}"
         figures.append(figure(image, f"{name}: {score:.1f}×" if finding.from_votes else f"{name}: {score:.2f}"))
-    unit = "attention, in times an even share" if finding.from_votes else "the scorer's probability"
+    unit = "attention, in times an even share" if finding.from_votes else "probability from that patch alone"
     columns = [tag("div", tag("p", f"Strongest patches ({unit})", class_="note"), tag("div", *figures, class_="row"))]
 
     if overview is not None:

@@ -32,7 +32,7 @@ RIVAL_COLOUR = (0, 200, 255)  # neither is near the pink and violet of tissue
 class Finding:
     name: str  # a subtype, a statement or, for a decoder without subtypes, the caption
     patches: np.ndarray  # numbers in the bag, strongest first
-    scores: np.ndarray  # of those: the scorer's probability or, from votes, attention, where 1 is an even share
+    scores: np.ndarray  # of those: each one's own probability or, from votes, attention, where 1 is an even share
     marked: int  # how many of the first make up its regions
     is_rival: bool = False
     support: float = 0.0  # a rival's: its strongest region's probability, or its share of the votes
