@@ -61,7 +61,7 @@ from plaincap.engine.slide_setup import new_setup
 from plaincap.engine.summaries import report_slides as report
 from plaincap.nets.backbones import SLIDE_BACKBONES
 from plaincap.nets.checkpoint import SlideModel
-from plaincap.nets.classifier import UNKNOWN, SlideClassifier
+from plaincap.nets.classifier import BONUS_ENDS, OUTLIER_BONUS, UNKNOWN, SlideClassifier
 from plaincap.nets.convnet import fold_batch_norm
 from plaincap.nets.foundation import FOUNDATION
 from plaincap.nets.layers import PAD
@@ -171,10 +171,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     set_aside_unused(parser, args, cohort, older_run)
     if args.every_patch and "epochs" not in parser.given:
         args.epochs = enough_epochs(args.epochs, len(cohort.rows))
-        if args.text == "full" and are_reports(
-            row.text for row in cohort.rows
-        ):  # an epoch then has a hundred times the words
-            args.epochs //= 4
+        if args.text == "full" and are_reports(row.text for row in cohort.rows):
+            args.epochs //= 4  # an epoch then has a hundred times the words
 
     if not args.folds:
         train_one(parser, args, cohort, world)
@@ -288,9 +286,10 @@ def classifier_stage(
 
     def loss(slides: list[Slide], epoch: int) -> dict[str, Tensor]:
         # Which patches matter depends on the weights as they are at this step, so nothing can be read ahead of it.
-        kept = keep_batch(slides, model, examiner.plan.views, args.seed, epoch, world, examiner.note)
+        outlier_bonus = OUTLIER_BONUS if model.training and epoch < BONUS_ENDS * args.epochs else 0.0
+        kept = keep_batch(slides, model, outlier_bonus, examiner.plan.views, args.seed, epoch, world, examiner.note)
         targets = world.send(torch.tensor([targets_of[name] for name in kept]))
-        log_probs = model(list(kept.values()), targets)  # [slides, folds, heads]
+        log_probs = model(list(kept.values()), targets, outlier_bonus)  # [slides, folds, heads]
 
         # An --init model that is only recalibrated may have fewer folds than this table.
         own_folds = torch.tensor([folds[name] % model.config.folds for name in kept])

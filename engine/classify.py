@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.catalogue import Caption, Catalogue
+from plaincap.data.catalogue import Caption, Catalogue, Claim
 from plaincap.data.sampling import Sample
 from plaincap.data.streaming import Stream
 from plaincap.nets.checkpoint import Checkpoint
@@ -136,18 +136,20 @@ class Describer:
 
         findings = self._findings(scanned, best, caption, allowed)
         result, rival_warnings = with_rivals(result, findings, bag)
-        others = {
-            self.names.get(one): self.catalogue.caption(one, probabilities, allowed).text for one in diagnoses[1:]
-        }
+
+        # The captions that the other diagnoses would have. The runner-up is the strongest rival's.
         listed = [Alternative(caption=caption.text or NO_STATEMENT, score=round(probabilities[best], 4))]
-        listed += [Alternative(caption=text, score=by_subtype[name]) for name, text in others.items() if name and text]
+        runner_up = None
+        for other in diagnoses[1:]:
+            if text := self.catalogue.caption(other, probabilities, allowed).text:
+                listed.append(Alternative(caption=text, score=round(probabilities[other], 4)))
+                if result.rivals and result.rivals[0]["finding"] == self.names[other]:
+                    runner_up = text
+
         result = replace(
             result,
-            statements=[
-                Stated(field=one.field, value=one.value, probability=round(p, 4), stated=stated)
-                for one, p, stated, _ in caption.claims
-            ],
-            runner_up=others.get(result.rivals[0]["finding"]) or None if result.rivals else None,
+            statements=[_as_stated(claim) for claim in caption.claims],
+            runner_up=runner_up,
             top_patches=top_patches(findings[0], bag) if findings else [],
             n_best=listed[:n_best],
         )
@@ -182,11 +184,16 @@ class Describer:
                 continue
             limits = self.model.region_limits[number, classes].cpu()
             for place in rivals_of(odds, classes.index(number), limits):
-                if classes[place] in self.names:
-                    rivals.append(
-                        scored(self.names[classes[place]], scanned.drawn, odds[:, place], float(limits[place]))
-                    )
+                if name := self.names.get(classes[place]):
+                    rivals.append(scored(name, scanned.drawn, odds[:, place], float(limits[place])))
         return findings + rivals
+
+
+def _as_stated(claim: Claim) -> Stated:
+    statement = claim.statement
+    return Stated(
+        field=statement.field, value=statement.value, probability=round(claim.probability, 4), stated=claim.stated
+    )
 
 
 def odds_against(model: SlideClassifier, scan: Scan, classes: Sequence[int], stated: int) -> Tensor:

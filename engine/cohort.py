@@ -316,14 +316,22 @@ def scan_batch(
 
 
 def keep_batch(
-    slides: Sequence[Slide], model: SlideClassifier, views: int, seed: int, epoch: int, world: World, note: Note
+    slides: Sequence[Slide],
+    model: SlideClassifier,
+    outlier_bonus: float,
+    views: int,
+    seed: int,
+    epoch: int,
+    world: World,
+    note: Note,
 ) -> dict[str, Kept]:
     """The same for a classifier: by id, each slide's strongest patches and its mean."""
     kept = {}
     for slide in slides:
         try:
             stream = Stream(slide.bag, views, seed, epoch, TRAINING_DRAW, mapper=world.ahead)
-            kept[slide.row.id] = model.keep(patches.features for patches in patches_of(model, stream, world))
+            chunks = (patches.features for patches in patches_of(model, stream, world))
+            kept[slide.row.id] = model.keep(chunks, outlier_bonus)
         except USER_ERRORS as error:
             note(slide.row.id, str(error))
             continue

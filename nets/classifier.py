@@ -37,6 +37,8 @@ from .sgmt import PatchModel
 STRONGEST = 3  # patches that speak for a class
 CENTRING = 0.5  # training takes this share of its slide's mean from a patch, and with it of the hospital's stain
 SHIFT = 0.25  # and adds a random multiple of another slide's mean, with this deviation
+OUTLIER_BONUS = 0.1  # see _strongest
+BONUS_ENDS = 0.2  # after this share of the epochs
 MIX_PENALTY = 0.5  # keeps a mix near its start where there are few slides
 MIX_STEPS = 30
 UNKNOWN = -1  # a slide's class in a head, where the table does not give it
@@ -117,7 +119,7 @@ class SlideClassifier(PatchModel):
     # Training
 
     @torch.no_grad()
-    def keep(self, chunks: Iterable[Tensor]) -> Kept:
+    def keep(self, chunks: Iterable[Tensor], outlier_bonus: float = 0.0) -> Kept:
         """From a slide's features, chunk by chunk, so that memory does not grow with it."""
         room = STRONGEST * self.bias.numel()  # a fixed size, as counting the distinct patches would wait for a GPU
         strongest = self.centre.new_empty(0, self.feature_width)
@@ -129,22 +131,24 @@ class SlideClassifier(PatchModel):
             count += len(standard)
             strongest = torch.cat([strongest, standard])
             if len(strongest) > room:
-                chosen = F.linear(strongest, self.weight.flatten(0, 1)).topk(STRONGEST, dim=0).indices
+                logits = F.linear(strongest, self.weight.flatten(0, 1))
+                chosen = _strongest(logits, strongest - total / count, outlier_bonus)
                 is_chosen = strongest.new_zeros(len(strongest)).index_fill(0, chosen.flatten(), 1)
                 strongest = strongest[is_chosen.topk(room).indices]
         return Kept(strongest, total / count)
 
-    def forward(self, slides: Sequence[Kept], targets: Tensor) -> Tensor:
+    def forward(self, slides: Sequence[Kept], targets: Tensor, outlier_bonus: float = 0.0) -> Tensor:
         """Each fold's log-probability of the true classes `targets` [B, heads]: [B, folds, heads], 0 if UNKNOWN."""
         means = torch.stack([slide.mean for slide in slides])[:, None]
-        patches = pad_sequence([slide.strongest for slide in slides], batch_first=True) - CENTRING * means
+        padded = pad_sequence([slide.strongest for slide in slides], batch_first=True)
+        patches = padded - CENTRING * means
         if self.training:
             patches = self.dropout(patches + SHIFT * torch.randn_like(means[..., :1]) * means.roll(1, dims=0))
         logits = F.linear(patches, self.weight.flatten(0, 1)).float()  # [B, patches, folds * classes]
 
         # A slide's logit is the mean of its strongest patches', of which it may have fewer than STRONGEST.
         present = pad_sequence([torch.ones_like(slide.strongest[:, :1]) for slide in slides], batch_first=True).bool()
-        top = logits.masked_fill(~present, -math.inf).topk(min(STRONGEST, logits.size(1)), dim=1).values
+        top = logits.gather(1, _strongest(logits.masked_fill(~present, -math.inf), padded - means, outlier_bonus))
         counted = present[:, :STRONGEST]
         pooled = top.masked_fill(~counted, 0).sum(1) / counted.sum(1)
         pooled = pooled.view(len(slides), *self.bias.shape) + self.bias
@@ -234,3 +238,14 @@ class SlideClassifier(PatchModel):
         """[..., classes] -> [..., heads, the largest's size], padded for a softmax."""
         slots = self.slots.to(logits.device)
         return logits[..., slots].masked_fill(slots < 0, -math.inf)
+
+
+def _strongest(logits: Tensor, deviations: Tensor, outlier_bonus: float) -> Tensor:
+    """The places of each class's strongest patches, from their logits [..., patches, classes].
+
+    A focus gets no gradient until it is among them. So early in training, `outlier_bonus` favours the patches whose
+    `deviations` from their slide's mean are largest.
+    """
+    if outlier_bonus:
+        logits = logits + outlier_bonus * deviations.norm(dim=-1, keepdim=True)
+    return logits.topk(min(STRONGEST, logits.size(-2)), dim=-2).indices

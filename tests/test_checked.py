@@ -211,7 +211,9 @@ def test_a_small_focus_is_found_in_a_bag_of_any_size_with_or_without_subtypes(tm
     for columns in (("id", "text", "subtype"), ("id", "text")):
         table = [(f"s{i}", texts[i % 3], "ABC"[i % 3])[: len(columns)] for i in range(90)]
         write_table(tmp_path / "captions.csv", [columns, *table])
-        model = plaincap.load(train(tmp_path, tmp_path.with_name(columns[-1]), "--epochs", 30, "--lr", 0.003) / "model.pt")
+        model = plaincap.load(
+            train(tmp_path, tmp_path.with_name(columns[-1]), "--epochs", 20, "--lr", 0.003) / "model.pt"
+        )
         assert model.caption(focus(0, 400)).caption == "Benign."
         for count in (400, 5000):
             result = model.caption(focus(2, count))
@@ -338,7 +340,9 @@ def test_other_languages_and_separators_give_their_own_words(wording, high, low,
     table = []
     for i, (name, subtype, *_) in enumerate(rows[:240]):
         is_high = np.load(data / f"features/{name}.npy")[:, SIGNS["high"]].mean() > 1
-        table.append([name, subtype, wording.format(len(subtype)) + (high if is_high else low) + side.format(i // 84 % 2)])
+        table.append(
+            [name, subtype, wording.format(len(subtype)) + (high if is_high else low) + side.format(i // 84 % 2)]
+        )
     out = train(*retold(data, tmp_path, table, ("id", "subtype", "text")))
     result = plaincap.load(out / "model.pt").caption(bag(np.random.default_rng(1), "Sarcoma", "high"))
     defining = wording.format(7).removeprefix("胃体部より2個採取された。")  # which every diagnosis has
