@@ -29,10 +29,11 @@ from plaincap.data.columns import column_key
 from plaincap.data.demo import draw_slides, drawn
 from plaincap.data.folds import fold_splits
 from plaincap.data.learning import Example, examples_of
+from plaincap.data.patients import SITE
 from plaincap.data.sampling import Plan
 from plaincap.data.words import are_reports
 from plaincap.engine.checks import check_statements
-from plaincap.engine.cohort import SITE, Batch, Cohort, Slide, cached, draw_batch, keep_batch, scan_batch
+from plaincap.engine.cohort import Batch, Cohort, Slide, cached, draw_batch, keep_batch, scan_batch
 from plaincap.engine.cohort import open_slides as open_slides
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world

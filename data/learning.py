@@ -8,9 +8,9 @@ from typing import NamedTuple
 from .catalogue import NEVER, UNKNOWN, Catalogue, Head, Wording
 from .cells import fold
 from .columns import column_key
-from .patients import patient_of
+from .patients import patient_of, site_of
 from .privacy import SharedStatements
-from .statements import COLONS, Statement
+from .statements import COLONS, Key, Statement
 from .tables import SlideRow
 from .words import as_sentence, length_of, mentions
 
@@ -41,8 +41,10 @@ class _Counts:
         self.examples = examples
         self.patients = {patient_of(example.row) for example in examples}
         self.having: dict[tuple[str, ...], set[str]] = defaultdict(set)  # by key, or by a field's topic
+        self.sites: dict[Key, set[str | None]] = defaultdict(set)
         for example in examples:
             for statement in example.report:
+                self.sites[statement.key].add(site_of(example.row))
                 self.having[statement.key].add(patient_of(example.row))
                 self.having[statement.topic].add(patient_of(example.row))
 
@@ -65,6 +67,7 @@ def learn_catalogue(
     """It holds only `shared` statements, and none of a field that is `given`. `states` says if a text states a name."""
     never_guessed = {column_key(column) for column in given}
     counts = [_Counts([one for one in examples if one.diagnosis == number]) for number in range(len(subtypes) or 1)]
+    several_sites = len({site_of(example.row) for example in examples}) > 1
 
     catalogue = Catalogue([], [], list(fields))
     for diagnosis, own in enumerate(counts):
@@ -73,6 +76,11 @@ def learn_catalogue(
         usable = [one for one in usable if column_key(one.field or "") not in never_guessed]
         usable.sort(key=lambda one: (-own.has(one), one.key))
         defining = [one for one in usable if _is_defining(one, subtype, own, counts)]
+
+        # What free texts all share, or one hospital's alone, may be a template, which defines only by the name.
+        is_free_text = _is_free_text(own.examples, shared)
+        template = [one for one in defining if is_free_text or (several_sites and len(own.sites[one.key]) == 1)]
+        defining = [one for one in defining if one not in template or states(one.text, subtype)]
         candidates = [
             one for one in usable if one not in defining and MIN_CASES <= own.has(one) <= own.known(one) - MIN_CASES
         ]
@@ -83,7 +91,7 @@ def learn_catalogue(
         if subtype and all(one.is_heading for one in defining):
             if 2 * sum(states(one.row.text, subtype) for one in own.examples) >= len(own.examples):
                 name = as_sentence(subtype)
-            elif _is_free_text(own.examples, shared):
+            elif is_free_text:
                 name = as_sentence(subtype)
                 candidates = [one for one in candidates if one.field]
 

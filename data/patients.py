@@ -13,6 +13,7 @@ from .words import CAPTION_WORDS, length_of
 
 BARCODE = re.compile(r"(?<![a-z0-9])TCGA-[a-z0-9]{2}-[a-z0-9]{4}(?![a-z0-9])", re.IGNORECASE)  # a patient's part of it
 SAMPLED_BYTES = 4096
+SITE = "site"  # the column that names a slide's hospital, unless --group names another
 
 
 class Linked(Protocol):
@@ -36,6 +37,10 @@ def named_patient(row: SlideRow) -> str | None:
 
 def patient_of(row: Linked) -> str:
     return row.patient_key or row.id
+
+
+def site_of(row: SlideRow) -> str | None:
+    return row.group or row.cells.get(SITE)
 
 
 def connected(ids: Iterable[str], sets: Iterable[Sequence[str]]) -> dict[str, str]:

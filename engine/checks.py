@@ -14,7 +14,7 @@ import numpy as np
 from plaincap.data.catalogue import NEVER, Catalogue, Head
 from plaincap.data.columns import column_key
 from plaincap.data.learning import MIN_CASES, Example
-from plaincap.data.patients import patient_of
+from plaincap.data.patients import patient_of, site_of
 from plaincap.data.privacy import enough_patients
 from plaincap.data.statements import COLONS, Key, Statement
 from plaincap.nets.doubt import (
@@ -25,7 +25,7 @@ from plaincap.nets.doubt import (
     patient_shares,
 )
 
-from .cohort import Slide, site_of
+from .cohort import Slide
 from .console import notice
 from .evaluate import Examiner
 from .held_out import HeldOut, hold_out

@@ -9,6 +9,7 @@ import torch
 from plaincap.data.balance import Part
 from plaincap.data.catalogue import Catalogue
 from plaincap.data.learning import examples_of, learn_catalogue
+from plaincap.data.patients import site_of
 from plaincap.data.privacy import SharedStatements
 from plaincap.data.split import as_table, balanced, rows_of, shuffled_groups
 from plaincap.data.tables import SlideRow
@@ -18,7 +19,6 @@ from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
 from plaincap.nets.foundation import NamedEncoder
 
-from .cohort import site_of
 from .console import notice
 from .initial import from_anywhere, new_subtypes
 

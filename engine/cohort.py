@@ -38,7 +38,6 @@ from .run_setup import Setup
 
 Note = Callable[[str, str], None]  # takes a slide's id, and why a file of it cannot be read
 EMPTY_BATCH = "no slide of a batch can be read; mend the files named above, and the same command resumes"
-SITE = "site"  # the column that names a slide's hospital, unless --group names another
 TRAINING_DRAW = 1  # added to a draw's seed, to tell it from the draws of inference
 
 
@@ -52,10 +51,6 @@ class Slide:
     bag: Bag  # its patches
     original: SlideRow  # the same with the table's own text
     label: Label | None = None  # for a decoder that reads every patch
-
-
-def site_of(row: SlideRow) -> str | None:
-    return row.group or row.cells.get(SITE)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from plaincap.data.bags import Bag, Cached, pixels_of
 from plaincap.data.images import open_image
-from plaincap.data.patients import Linked, copies_in_test
+from plaincap.data.patients import Linked, copies_in_test, site_of
 from plaincap.data.photos import Photo
 from plaincap.data.split import split_hash
 from plaincap.data.tables import SlideRow
@@ -32,7 +32,7 @@ from plaincap.nets.whole import WholeSGMT
 
 from .checks import Check
 from .classify import Describer
-from .cohort import Slide, site_of
+from .cohort import Slide
 from .console import USER_ERRORS, notice
 from .evaluate import Examiner, UnreadablePart
 from .evidence import mosaic

@@ -301,6 +301,18 @@ def test_a_diagnosis_that_only_a_few_sites_give_away_is_not_proven(data, rows, t
     assert all(entry["status"] != "ok" for entry in read(train(*retold(data, tmp_path, table)), "predictions.json"))
 
 
+def test_one_hospitals_template_is_no_defining_wording(data, rows, tmp_path):
+    table = []
+    for name, subtype, site, *_ in rows[:120]:
+        is_from_the_centre = subtype == "Sarcoma"
+        text = WORDING[subtype] + " See the addendum." * is_from_the_centre
+        table.append([name, subtype, "Centre" if is_from_the_centre else site, text, "train"])
+    out = train(*retold(data, tmp_path, table, ("id", "subtype", "site", "text", "split")), "--epochs", 1)
+    wordings = torch.load(out / "model.pt")["catalogue"]["wordings"]
+    defining = [{text for text, *_ in wording["defining"]} for wording in wordings]
+    assert defining == [{"Glands invade.", "Carcinoma."}, {"Lymphoma."}, {"Sarcoma."}]
+
+
 def test_a_name_stands_in_only_where_the_texts_share_no_wording_and_state_it(data, rows, tmp_path, capsys):
     texts = {
         "Carcinoma": ["Solid carcinoma.", "Carcinoma, papillary.", "Carcinoma with necrosis."],
@@ -403,9 +415,12 @@ def test_folds_pool_their_statements_and_groups(data, rows, tmp_path, capsys):
 
 
 def test_init_keeps_what_it_knew_and_adds_a_subtype(run, data, rows, tmp_path):
-    table = [row for row in rows if row[1] != "Lymphoma"]
-    table = [[name, f"High {subtype}", *rest, "Pleomorphic."] if "high" in text and subtype == "Sarcoma" else
-             [name, subtype, *rest, text] for name, subtype, *rest, text in table if "Grade:\n" not in text]  # fmt: skip
+    table = []
+    for name, subtype, *cells, text in rows:
+        if subtype == "Sarcoma" and "high" in text:
+            table.append([name, "High sarcoma", *cells, "Pleomorphic."])
+        elif subtype != "Lymphoma" and "Grade:\n" not in text:
+            table.append([name, subtype, *cells, text])
     out = train(*retold(data, tmp_path, table), "--init", run / "model.pt", "--epochs", 1, "--lr", 0.003)
     model, rng = plaincap.load(out / "model.pt"), np.random.default_rng(1)
     assert model.caption(bag(rng, "Sarcoma", "high")).caption.startswith("Pleomorphic.")

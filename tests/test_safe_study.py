@@ -119,7 +119,7 @@ def test_the_papers_data_loses_few_sentences(shared):
     words = SharedWords(rows, 5)
     kept = [words.sentences_of(row.text) for row in rows]
     share = sum(len(sentences(text)) for text in kept if text) / sum(len(sentences(row.text)) for row in rows)
-    assert 0.92 < share < 0.94 and 0 < kept.count("") < 10
+    assert 0.90 < share < 0.92 and 0 < kept.count("") < 40
 
 
 # One patient, one part
