@@ -13,8 +13,11 @@ test: .venv/testing
 lint: .venv/testing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/mypy plaincap.py
+	# mypy follows the imports only as they are laid out when installed.
+	rm -rf build
+	$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target build/types .
+	cp -r bench build/types
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p plaincap -p bench
 
 bench: .venv/testing
 	$(BIN)/python -m bench.speed

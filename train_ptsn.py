@@ -22,16 +22,15 @@ from plaincap.data.demo import SCENES_FOLDER, draw_scenes, drawn
 from plaincap.data.photos import Photo, read_photo_set
 from plaincap.data.vocab import END, Vocab
 from plaincap.engine.console import notice
+from plaincap.engine.curves import LogRow
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.fingerprint import Fingerprint
-from plaincap.engine.fit import LogRow, Stage, constant, fit, warm_cosine
+from plaincap.engine.fit import Stage, constant, fit, warm_cosine
 from plaincap.engine.flags import COUNT, PRESETS, REAL, SHARE, WHOLE, TrainingParser, number, split_seed
 from plaincap.engine.initial import follow_init
 from plaincap.engine.new_words import fit_new_words
 from plaincap.engine.photo_evaluate import calibrate, describe
 from plaincap.engine.photo_set import Reader, held_out_loss, photo_reader, readable, tokenised
-from plaincap.engine.photo_setup import PRETRAINED as PRETRAINED
-from plaincap.engine.photo_setup import new_model as new_model
 from plaincap.engine.photo_setup import new_setup, with_texts
 from plaincap.engine.run import earlier_record, is_older_run, open_run, refuse_users_files
 from plaincap.engine.run_setup import load_setup

@@ -34,11 +34,9 @@ from plaincap.data.sampling import Plan
 from plaincap.data.words import are_reports
 from plaincap.engine.checks import check_statements
 from plaincap.engine.cohort import Batch, Cohort, Slide, cached, draw_batch, keep_batch, scan_batch
-from plaincap.engine.cohort import open_slides as open_slides
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.evaluate import Examiner
-from plaincap.engine.evaluate import raising as raising
 from plaincap.engine.fit import Stage, constant, fit, warm_cosine
 from plaincap.engine.flags import (
     COUNT,
@@ -54,10 +52,8 @@ from plaincap.engine.flags import (
 )
 from plaincap.engine.folds import fold_folders, pool
 from plaincap.engine.initial import follow_init
-from plaincap.engine.labels import subtype_id as subtype_id
 from plaincap.engine.run import earlier_record, is_older_run, open_run
 from plaincap.engine.run_setup import PARTS, load_setup
-from plaincap.engine.slide_setup import new_model as new_model
 from plaincap.engine.slide_setup import new_setup
 from plaincap.engine.summaries import report_slides as report
 from plaincap.nets.backbones import SLIDE_BACKBONES

@@ -49,7 +49,7 @@ def steps(scratch: Path) -> list[Step]:
     """The most telling come first. Each has a process of its own, so its first row is truly cold."""
     speed = ["-m", "bench.speed", "--device", "cuda", "--models"]
     return [
-        Step("CUDA tests", ["-m", "pytest", "-q", "tests/test_cuda.py"], 120),
+        Step("CUDA tests", ["-m", "pytest", "-q", "tests/engine/test_cuda.py"], 120),
         Step("SGMT's speed", [*speed, "sgmt"], 90),
         Step("PTSN's speed", [*speed, "ptsn"], 120),
         Step("A whole slide's speed", [*speed, "whole"], 60),

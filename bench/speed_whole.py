@@ -11,7 +11,8 @@ from plaincap.engine.classify import scan_bag
 from plaincap.engine.devices import World
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
-from plaincap.nets.encoders import Encoder, EncoderConfig
+from plaincap.nets.encoder_files import EncoderConfig
+from plaincap.nets.encoders import Encoder
 from plaincap.nets.foundation import FOUNDATION, NamedEncoder, Resized
 from plaincap.nets.pixels import IMAGENET
 from plaincap.nets.vit import ViTConfig

@@ -18,10 +18,6 @@ from PIL import Image, ImageDraw
 
 from .features import check_width, feature_shape, read_coords, read_features
 from .images import fit_patch, image_size, open_image, patch_boxes
-from .sampling import Plan as Plan  # these four can be imported from here too
-from .sampling import Sample as Sample
-from .sampling import draw as draw
-from .sampling import sample as sample
 from .scans import open_scan
 from .tiling import SAME_SCALE, Slide
 

@@ -13,9 +13,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from .bags import Bag, Patch, PatchFiles, Reader
+from .cells import examples, read_text
 from .columns import COLUMNS, Schema
 from .delimited import SEPARATORS, read_delimited
-from .tables import SlideRow, examples, in_nfc, read_slide_table, read_text
+from .tables import SlideRow, in_nfc, read_slide_table
 
 CASE_SCHEMA = Schema(
     names={

@@ -15,7 +15,8 @@ from PIL import Image
 from .bags import Bag, Patch, TiledSlide, Tiles
 from .features import check_features, check_finite, check_width
 from .images import as_viewed, crop_photo
-from .slides import largest_lone_patch, patch_zoom, wrong_kind
+from .kinds import largest_lone_patch
+from .slides import patch_zoom, wrong_kind
 from .tiling import Slide
 
 CHANNELS = (1, 3, 4)  # grey, RGB and RGBA

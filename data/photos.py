@@ -8,24 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .annotations import FLICKR_LIST as FLICKR_LIST  # a name imported as itself can be imported from here too
-from .annotations import TOKEN_LINE as TOKEN_LINE
-from .annotations import Entry as Entry
-from .annotations import coco_id as coco_id
-from .annotations import flickr_parts
-from .annotations import read_annotations as read_annotations
-from .caption_files import ANNOTATION_NAMES as ANNOTATION_NAMES
-from .caption_files import COCO_FILE as COCO_FILE
-from .caption_files import DEPTH as DEPTH
-from .caption_files import find_annotations as find_annotations
-from .caption_files import levels, read_caption_files
+from .annotations import Entry, flickr_parts
+from .caption_files import COCO_FILE, levels, read_caption_files
+from .cells import examples
 from .ids import composed
 from .images import is_image, listing
-from .json_rows import json_id as json_id
-from .json_rows import parse_json as parse_json
 from .patients import link_patients
 from .split import lot, refuse_divided_patients, split_rows
-from .tables import SlideRow, examples
+from .tables import SlideRow
 
 CAPTION_FOLDER = re.compile(r"annotations|.*_text", re.IGNORECASE)  # COCO and Flickr unpack these beside the photos
 HELD_OUT = 5000  # the most photos that COCO's val file gives to validation, and to test

@@ -10,9 +10,6 @@ from .caption_files import read_caption_files
 from .ids import composed
 from .patients import named_patient
 from .photos import photo_ids
-from .predictions import SavedResult as SavedResult  # a name imported as itself can be imported from here too
-from .predictions import read_predictions as read_predictions
-from .predictions import read_results as read_results
 from .tables import SlideRow, in_nfc
 
 

@@ -11,20 +11,13 @@ from pathlib import Path
 
 from .bags import Bag, FeatureFile, PatchFiles, Refused, SlideFile
 from .cases import CaseBag
+from .cells import examples
 from .features import feature_shape
 from .ids import Closeness, Ids
-from .ids import owner as owner  # a name imported as itself can be imported from here too
-from .ids import stem as stem
 from .images import image_size, is_image, listing
-from .kinds import LARGEST_PATCH as LARGEST_PATCH
-from .kinds import file_kind as file_kind
-from .kinds import largest_lone_patch as largest_lone_patch
-from .sources import KINDS as KINDS
-from .sources import Case, Found, Twins, closest, loose_matches, slides_in, source_of
-from .sources import Source as Source
-from .tables import examples
-from .walk import CONTAINERS as CONTAINERS
-from .walk import Folder, LeftOut, drop_pictures_of_slides, name_left_out, walk
+from .kinds import LARGEST_PATCH
+from .sources import KINDS, Case, Found, Source, Twins, closest, loose_matches, slides_in, source_of
+from .walk import CONTAINERS, Folder, LeftOut, drop_pictures_of_slides, name_left_out, walk
 
 TABLE_NAMES = ("captions.csv", "captions.tsv")
 OTHER_TABLE_NAMES = ("annotation.json", "captions.xlsx", "captions.xls", "captions.ods")

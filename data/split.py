@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from .balance import Part, balance
+from .cells import examples
 from .patients import connected, named_patient, sharing
-from .tables import SlideRow, examples
+from .tables import SlideRow
 
 SHARES = {"train": 7, "val": 1, "test": 2}
 MIN_GROUPS = 4  # a subtype with fewer patients (or slides, without a patient column) stays in training

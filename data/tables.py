@@ -5,24 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .cells import CONTROL as CONTROL  # a name imported as itself can be imported from here too
-from .cells import EDGES as EDGES
-from .cells import MAX_BYTES as MAX_BYTES
-from .cells import MAX_CAPTION as MAX_CAPTION
-from .cells import MAX_LINES as MAX_LINES
-from .cells import MISSING as MISSING
-from .cells import PARTS as PARTS
-from .cells import clean_caption as clean_caption
-from .cells import clean_label, fold, with_line_breaks
-from .cells import clean_split as clean_split
-from .cells import examples as examples
-from .cells import one_line as one_line
-from .cells import read_text as read_text
-from .columns import COLUMNS as COLUMNS
-from .columns import Schema, Sheet, column_key
-from .columns import TableRow as TableRow
-from .delimited import MAX_ROW as MAX_ROW
-from .delimited import MAX_TITLE_LINES as MAX_TITLE_LINES
+from .cells import (
+    clean_caption,
+    clean_label,
+    clean_split,
+    examples,
+    fold,
+    read_text,
+    with_line_breaks,
+)
+from .columns import COLUMNS, Schema, Sheet, TableRow, column_key
 from .delimited import read_delimited
 from .ids import composed
 from .json_rows import is_json, read_json_rows

@@ -5,8 +5,8 @@ import re
 import string
 from collections import Counter, defaultdict
 
+from .cells import examples
 from .ids import Ids, stem
-from .tables import examples
 
 HASH = re.compile("[0-9a-f]{6,}")
 COORDINATE = re.compile(r"(?<![^\W_])[xyrc]?\d+$")  # a last word such as 512, x0 or r3

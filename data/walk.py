@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .cells import examples
 from .features import FEATURE_SUFFIXES
 from .ids import SIGN, Ids, composed, slide_name, stem
 from .images import CLUTTER, is_image
 from .kinds import SCAN_SUFFIXES, TIFF_SUFFIXES, UNREAD_ARRAYS, is_dicom, is_no_bag, why_unread
-from .tables import examples
 
 CONTAINERS = {"patches", "patches_captions", "features", "slides", "images"}  # folders that are not a slide's name
 PREVIEW_WORDS = (  # as the last word of a name, with or without an s

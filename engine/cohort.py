@@ -13,10 +13,11 @@ from torch import Tensor
 
 from plaincap.data.bags import Bag, Cached, Refused, SlideFile, read_rows
 from plaincap.data.cases import CaseBag, bags_in
+from plaincap.data.kinds import LARGEST_PATCH
 from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, sample
-from plaincap.data.slides import LARGEST_PATCH, Source, find_table, open_bag, usual_size
-from plaincap.data.sources import slides_of
+from plaincap.data.slides import find_table, open_bag, usual_size
+from plaincap.data.sources import Source, slides_of
 from plaincap.data.streaming import Stream
 from plaincap.data.tables import SlideRow, in_nfc, read_slide_table, subtype_column
 from plaincap.data.vocab import Vocab

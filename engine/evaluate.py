@@ -28,7 +28,6 @@ from .console import USER_ERRORS, Progress
 from .devices import World
 from .fingerprint import name_fault
 from .labels import subtype_id
-from .photo_evaluate import describe as describe
 from .readings import Reading, encode_slides, read_slides
 from .status import require_proof
 from .texts import CAPTIONS, REPORTS

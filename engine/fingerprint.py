@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plaincap.data.photos import Photo
-from plaincap.data.slides import Source
+from plaincap.data.sources import Source
 from plaincap.data.tables import SlideRow
 
 from .console import say

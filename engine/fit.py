@@ -19,8 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .console import Progress, notice
-from .curves import LogRow as LogRow
-from .curves import show_progress
+from .curves import LogRow, show_progress
 from .devices import World
 from .run import Run
 from .update import Updater

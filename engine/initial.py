@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from plaincap.data.tables import examples
+from plaincap.data.cells import examples
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.adapt import grow
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint

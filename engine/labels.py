@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plaincap.data.tables import SlideRow
-from plaincap.metrics.diagnosis import words_of
+from plaincap.metrics.wordings import words_of
 from plaincap.nets.kmeans import kmeans
 
 MAX_WORDS = 2000  # the commonest; rarer ones neither group captions nor become terms

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plaincap.data.cases import cases_of
+from plaincap.data.cells import examples
 from plaincap.data.ids import Closeness, Ids, Match
 from plaincap.data.images import is_image
 from plaincap.data.predictions import SavedResult, read_predictions, read_results
 from plaincap.data.references import Reference
-from plaincap.data.tables import SlideRow, examples
+from plaincap.data.tables import SlideRow
 
 from .console import notice
 from .results import refuse_unfinished

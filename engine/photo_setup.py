@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plaincap.data.cells import examples
 from plaincap.data.photos import Photo
 from plaincap.data.privacy import SharedWords, enough_patients
-from plaincap.data.tables import SlideRow, examples
+from plaincap.data.tables import SlideRow
 from plaincap.data.vocab import END, Vocab
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.backbones import BACKBONES, PHOTO_BACKBONES, rename_weights

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from plaincap.data.slides import Source
+from plaincap.data.sources import Source
 
 from .flags import COUNT, MPP, REAL, SEED, WHOLE
 from .markup import Html

@@ -16,11 +16,12 @@ from typing import NamedTuple, TextIO
 
 from plaincap.data.cases import lacks
 from plaincap.data.cells import examples
+from plaincap.data.predictions import STATUSES
 
 from .console import notice
 from .files import locked, read_json, write_text
 from .origins import Origin
-from .writers import STATUSES, WRITERS, Fields
+from .writers import WRITERS, Fields
 
 FORMATS = tuple(WRITERS)
 

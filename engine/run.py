@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from plaincap.data.tables import examples
+from plaincap.data.cells import examples
 
 from .console import notice, spreadsheet_text
 from .devices import World

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from plaincap.data.tables import examples
+from plaincap.data.cells import examples
 from plaincap.nets.checkpoint import Checkpoint, build_model, names_an_encoder
 
 from .console import notice, spreadsheet_text

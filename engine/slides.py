@@ -17,8 +17,8 @@ from plaincap.data.given import Given
 from plaincap.data.ids import slide_name
 from plaincap.data.memory import memory_bag
 from plaincap.data.sampling import Plan
-from plaincap.data.slides import Source, open_bag
-from plaincap.data.sources import slides_of
+from plaincap.data.slides import open_bag
+from plaincap.data.sources import Source, slides_of
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.diagnosis import stated
 from plaincap.nets.checkpoint import Checkpoint, SlideModel

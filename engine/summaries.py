@@ -34,9 +34,9 @@ from .checks import Check
 from .classify import Describer
 from .cohort import Slide
 from .console import USER_ERRORS, notice
+from .curves import LogRow
 from .evaluate import Examiner, UnreadablePart
 from .evidence import mosaic
-from .fit import LogRow
 from .records import Result
 from .report import Case, Scores, caveats, publish
 from .run import Run

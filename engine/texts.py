@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from plaincap.data.cells import examples
 from plaincap.data.privacy import SharedStatements, SharedWords
 from plaincap.data.statements import Statement, in_one_line, keeping, statements_in
-from plaincap.data.tables import SlideRow, examples
+from plaincap.data.tables import SlideRow
 from plaincap.data.words import are_reports, as_sentence
 
 from .console import notice

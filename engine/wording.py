@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from plaincap.data.vocab import Vocab
 from plaincap.data.words import as_sentence, words_in
-from plaincap.metrics.diagnosis import Rule, is_trusted, stated, words_of
+from plaincap.metrics.diagnosis import Rule, is_trusted, stated
+from plaincap.metrics.wordings import words_of
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.voting import Ballot
 from plaincap.nets.whole import WholeSGMT

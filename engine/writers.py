@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from plaincap.data.annotations import coco_id
 from plaincap.data.cells import DATA_FRAMES, WORKBOOKS
-from plaincap.data.photos import coco_id
-from plaincap.data.predictions import STATUSES as STATUSES
 from plaincap.data.statements import in_one_line
 
 from .console import printable, spreadsheet_text

@@ -21,10 +21,6 @@ from .resampling import Groups
 from .scores import mean_interval
 from .terms import learn_terms, suggested_subtype
 from .wordings import last_wording
-from .wordings import majority as majority
-from .wordings import name_in as name_in
-from .wordings import wording as wording
-from .wordings import words_of as words_of
 
 FOLDS = 3  # of the cross-validation that measures a rule
 TRUSTED_ACCURACY = 0.8  # a rule that reads fewer texts rightly is too poor to judge a caption

@@ -4,7 +4,7 @@
 (True, False)
 """
 
-from .diagnosis import words_of
+from .wordings import words_of
 
 SHORT_PHRASE = 2  # words. One this short must come three times in a row, and a longer one twice
 LONGEST_PHRASE = 60

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderConfig, load_encoder
+from .encoder_files import EncoderConfig
+from .encoders import Encoder, load_encoder
 from .pixels import Intake
 
 FOUNDATION = "foundation"  # the backbone's name

@@ -10,11 +10,11 @@ import pytest
 import torch
 from PIL import Image
 from pyramids import write_pyramid
-from toys import lines
+from toys import ROOT, lines
 
 import caption
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_each_standalone_file_and_each_model_with_its_named_siblings_runs_its_ex
     assert done.stdout.splitlines() == [f"works {module}" for module in jobs], done.stdout + done.stderr
 
 
-SCRIPTS = {"train_sgmt", "train_ptsn", "caption", "score", "cli"}
+SCRIPTS = {"train_sgmt", "train_ptsn", "caption", "score"}
 REQUIRED = {"torch", "torchvision", "numpy", "PIL", "nltk"}
 EXTRAS = {"openslide", "h5py", "pycocoevalcap"}  # only inside the function that needs one
 BELOW = {"nets": set(), "data": set(), "metrics": set(), "engine": {"nets", "data", "metrics"}, "": FOLDERS}
@@ -62,7 +62,8 @@ def imported(node, folder):
         return [alias.name for alias in node.names]
     if not isinstance(node, ast.ImportFrom):
         return []
-    base = ["plaincap", folder][: 3 - node.level] if node.level else []
+    package = ["plaincap", *folder.split("/")]
+    base = package[: len(package) + 1 - node.level] if node.level else []
     return [".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names]
 
 
@@ -74,7 +75,8 @@ def forbidden_imports(source, folder):
             top, _, rest = name.partition(".")
             if top == "plaincap":
                 inner = rest.partition(".")[0]
-                allowed = inner in BELOW[folder] or (inner == folder and getattr(node, "level", 0) == 1)
+                own = folder.partition("/")[0]
+                allowed = inner in BELOW[own] or (inner == own and getattr(node, "level", 0) > 0)
             else:
                 allowed = top in REQUIRED | sys.stdlib_module_names or (top in EXTRAS and node not in tree.body)
             if not allowed:
@@ -84,7 +86,8 @@ def forbidden_imports(source, folder):
 
 def test_imports_go_down_and_need_nothing_undeclared():
     files = [(ROOT / f"{script}.py", "") for script in SCRIPTS]
-    files += [(path, folder) for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    for folder in FOLDERS:
+        files += [(path, path.parent.relative_to(ROOT).as_posix()) for path in (ROOT / folder).rglob("*.py")]
     assert {str(path): bad for path, folder in files if (bad := forbidden_imports(path.read_text(), folder))} == {}
 
 
@@ -161,7 +164,7 @@ def test_a_clone_on_the_path_works_beside_a_users_own_data_folder(home, capsys):
 def test_installed_from_a_git_url_it_works_beside_a_users_own_data_folder(home, tmp_path, capsys):
     """pip builds the wheel on the way. The dependencies are this environment's."""
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in FOLDERS:
+    for folder in [*FOLDERS, "plaincap"]:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for path in [
         *ROOT.glob("*.py"),

@@ -4,14 +4,13 @@ import csv
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hospitals import ENGLISH, hospital, surname
 from sklearn.linear_model import LogisticRegression
-from toys import write_table
+from toys import ROOT, write_table
 
 import plaincap
 import train_sgmt
@@ -126,7 +125,7 @@ def test_another_preset_gives_long_reports_a_window(tmp_path):
 
 
 def test_a_model_of_version_0_2_writes_a_diagnosis_in_its_own_words_whatever_the_patches_show():
-    checkpoint = load_checkpoint(Path(__file__).parent / "format2/runs/whole-finished/model.pt")
+    checkpoint = load_checkpoint(ROOT / "tests/format2/runs/whole-finished/model.pt")
     model = checkpoint.model
     torch.nn.init.normal_(model.decoder.head.weight)  # a decoder that says anything
     kept = [Patches(torch.randn(6, model.feature_width), torch.rand(6))]

@@ -4,14 +4,13 @@ import itertools
 import json
 import shutil
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from pyramids import texture
-from toys import arguments, launch, lines, write_bags, write_table
+from toys import ROOT, arguments, launch, lines, write_bags, write_table
 
 import caption
 import plaincap
@@ -20,7 +19,7 @@ import train_ptsn
 import train_sgmt
 from engine.slides import SlideCaptioner
 
-PINNED = Path(__file__).parent / "format2"
+PINNED = ROOT / "tests/format2"
 WHOLE = PINNED / "runs/whole-finished/model.pt"
 FAST = PINNED / "runs/fast-finished/model.pt"
 every_format = pytest.mark.parametrize("file", ["out.txt", "out.jsonl", "out.csv", "out.json"])

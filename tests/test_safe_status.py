@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import tifffile
 from PIL import Image, ImageChops
 from pyramids import GLASS, texture, write_slide
 from scipy.stats import binomtest
-from toys import arguments, lines, write_bags, write_table
+from toys import ROOT, arguments, lines, write_bags, write_table
 
 import caption
 import plaincap
@@ -19,7 +18,7 @@ import train_sgmt
 from data.scans import open_scan
 from data.tiling import Slide
 
-PINNED = Path(__file__).parent / "format2"
+PINNED = ROOT / "tests/format2"
 SURE = ["--lr", 0.02, "--epochs", 6, "--votes", 10, "--infer-patches", 64, "--train-patches", 16]
 
 

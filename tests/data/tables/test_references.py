@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from test_photos import coco, karpathy, make
 
 from data.annotations import read_annotations
-from data.references import Reference, SavedResult, read_predictions, read_references, read_results
+from data.predictions import SavedResult, read_predictions, read_results
+from data.references import Reference, read_references
 from engine.results import open_results
 from engine.writers import output_format
 

@@ -2,17 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from toys import lines, weights
+from toys import ROOT, lines, weights
 
 import caption
 import score
 import train_ptsn
 import train_sgmt
 
-PINNED = Path(__file__).parent / "format2"
+PINNED = ROOT / "tests/format2"
 SMALL = "--width 8 --heads 2 --hidden 16 --layers 1 --device cpu --batch 4 --lr 0.02 --epochs 30"
 FAST = "--backbone tiny --weights random --votes 3 --feature-dropout 0"
 RUNS = {

@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from pyramids import write_pyramid
-from toys import write_table
+from toys import ROOT, write_table
 
 import plaincap
 from data import kinds, nearby_tables
@@ -25,7 +25,7 @@ from data.slides import choose_slides, match_table
 from data.sources import slides_of
 from engine.pairing import match_names
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 UUID = "0a1b2c3d-0000-4aaa-8bbb-0123456789ab"
 
 

@@ -1,12 +1,12 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from toys import ROOT
 
 from metrics import scores as scores_module
 from metrics.baselines import commonest, commonest_by_subtype, format_scoreboard, habits, scoreboard
@@ -97,7 +97,7 @@ def test_importing_loads_no_table_and_no_large_library():
         "import sys, score, metrics.baselines, metrics.reward, metrics.meteor as m;"
         "print(m.installed_language.cache_info().currsize, {'torch', 'nltk'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).split() == [
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split() == [
         b"0",
         b"set()",
     ]

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import openslide
@@ -9,6 +8,7 @@ import pytest
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 from pyramids import GLASS, texture, write_pyramid, write_slide
 from test_images import claim_size
+from toys import ROOT
 
 from data.images import open_image
 from data.tiling import Slide, tissue_and_ink
@@ -283,7 +283,7 @@ def test_a_slide_without_a_pyramid_is_never_whole_in_memory(tmp_path):
     code = f"""
 from data.tiling import Slide
 print(len(Slide({str(path)!r}, 250, 0.5).tissue()), open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
     patches, kilobytes = map(int, output.split())
     assert patches == 18 * 18 and kilobytes < 225_000
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
+from toys import ROOT
 
 from metrics import bleu, cider, meteor, rouge
 from metrics.scores import evaluate
@@ -95,6 +95,6 @@ def test_scoring_prints_nothing_even_while_it_builds_the_index(tmp_path):
         "assert evaluate([''], [['a dog']]).notices"
     )
     env = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], env=env, capture_output=True)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
     assert len(list((tmp_path / "cache/plaincap").iterdir())) == 1

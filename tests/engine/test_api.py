@@ -1,20 +1,19 @@
 """The Python API gives caption.py's and score.py's results, from paths and from memory, and prints nothing."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import arguments, lines, write_bags
+from toys import ROOT, arguments, lines, write_bags
 
 import caption
 import plaincap
 import score
 import train_sgmt
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,14 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from toys import ROOT
 
-from data.tables import MAX_BYTES, MAX_CAPTION, MAX_LINES, SlideRow, read_slide_table
+from data.cells import MAX_BYTES, MAX_CAPTION, MAX_LINES
+from data.tables import SlideRow, read_slide_table
 
 ROWS = [
     SlideRow("007", 'Large cells, with "signet" forms.', "Carcinoma, solid"),
@@ -196,7 +197,7 @@ def test_limits_refuse_under_a_cap_on_memory_and_time(tmp_path):
     claim_size(tmp_path / "pixels.png", 60_000, 60_000)
     (tmp_path / "pixels.jpg").write_bytes((tmp_path / "pixels.png").read_bytes())
     command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in cases)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for line, (name, (_, cause)) in zip(done.stdout.splitlines(), cases.items(), strict=True):
         assert name in line and cause in line

@@ -3,13 +3,12 @@
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 from pyramids import write_pyramid
-from toys import arguments, lines, write_table
+from toys import ROOT, arguments, lines, write_table
 
 import caption
 import plaincap
@@ -23,7 +22,7 @@ from data.tables import SlideRow, read_slide_table
 from engine import cohort
 from engine.cohort import Cohort
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 CASES = [f"c{i}" for i in range(8)]
 SIZES = {"A": 3, "B": 5}  # patches in each slide of a case
 

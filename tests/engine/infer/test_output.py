@@ -4,18 +4,17 @@ import json
 import os
 import shutil
 import stat
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from pyramids import texture, write_pyramid
-from toys import lines
+from toys import ROOT, lines
 
 import caption
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 every_format = pytest.mark.parametrize("name", ["out.txt", "out.jsonl", "out.csv", "out.json"])
 
 

@@ -6,17 +6,16 @@ import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
-from toys import lines, weights
+from toys import ROOT, lines, weights
 
 import caption
 import train_ptsn
 import train_sgmt
 from metrics.diagnosis import stated
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 MAIN = {"sgmt": train_sgmt.main, "ptsn": train_ptsn.main}
 SMALL = "--preset demo --width 8 --heads 2 --hidden 16 --layers 1 --device cpu --dropout 0.1 --batch 4 --lr 0.02"
 FLAGS = {

@@ -2,20 +2,19 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from pyramids import texture, write_slide
-from toys import launch, lines, same, weights, write_table
+from toys import ROOT, launch, lines, same, weights, write_table
 
 import caption
 import plaincap
 import score
 import train_sgmt
 
-FORMAT_2 = Path(__file__).parent / "format2"
+FORMAT_2 = ROOT / "tests/format2"
 WIDTH = 16
 # The feature that each raises: in all of a slide's patches, or for the last in three of them.
 SIGNS = {"Carcinoma": 0, "Lymphoma": 1, "Sarcoma": 2, "high": 3, "ER": 4, "invasion": 5}

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.photos import coco_id, read_annotations, read_photo_set
+from data.annotations import coco_id, read_annotations
+from data.photos import read_photo_set
 
 
 def make(root, files):

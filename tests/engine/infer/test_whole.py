@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from PIL import Image
 from pyramids import texture, write_slide
 from shapely import box, unary_union
 from shapely.geometry import Polygon, shape
-from toys import launch, lines, same, weights, write_table
+from toys import ROOT, launch, lines, same, weights, write_table
 
 import caption
 import plaincap
@@ -24,7 +23,7 @@ from engine.labels import label_slides
 from nets.regions import CONFIDENT, patch_odds, rival_odds
 from nets.whole import STRONGEST, Patches, WholeConfig, WholeSGMT, pool
 
-PINNED = Path(__file__).parent / "format2"
+PINNED = ROOT / "tests/format2"
 SMALL = [
     "--preset",
     "whole",

@@ -13,7 +13,8 @@ import torch
 from pretrained import downloaded
 from test_weights import ROUTE, hub, serve  # noqa: F401
 
-from nets.encoders import Encoder, EncoderConfig, load_encoder, read_encoder_config
+from nets.encoder_files import EncoderConfig, read_encoder_config
+from nets.encoders import Encoder, load_encoder
 from nets.packed import pack_linears
 from nets.vit import ViTConfig
 

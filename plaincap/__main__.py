@@ -1,4 +1,4 @@
-"""The installed `plaincap` command. It only dispatches to the scripts beside it."""
+"""The `plaincap` command, and `python -m plaincap`. It only dispatches to the scripts."""
 
 import importlib
 import sys

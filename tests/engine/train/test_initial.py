@@ -2,11 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from toys import same, weights, write_table
+from toys import ROOT, same, weights, write_table
 
 import plaincap
 import train_ptsn
@@ -15,9 +14,9 @@ from engine.devices import World
 from engine.initial import adapted, check_features, follow_init
 from engine.run import open_run
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 START = PINNED / "runs/ptsn-finished/model.pt"  # its backbone is frozen
-WHOLE = Path(__file__).parent / "format2"
+WHOLE = ROOT / "tests/format2"
 CPU = World(torch.device("cpu"))
 
 

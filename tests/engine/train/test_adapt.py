@@ -7,8 +7,9 @@ from toys import same
 from nets.adapt import grow
 from nets.layers import END
 from nets.ptsn import PTSN, PTSNConfig
+from nets.regions import CONFIDENT
 from nets.sgmt import SGMT, SGMTConfig
-from nets.whole import CONFIDENT, Patches, WholeConfig, WholeSGMT
+from nets.whole import Patches, WholeConfig, WholeSGMT
 
 SMALL = {"words": 20, "width": 16, "heads": 2, "hidden": 16, "layers": 1, "length": 8}
 BAGS = SMALL | {"backbone": "none", "features": 6}

@@ -1,10 +1,10 @@
 """In a model that votes, a diagnosis that several votes state is never outvoted in silence."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
+from toys import ROOT
 
 from data.bags import PatchFiles
 from data.sampling import Plan
@@ -15,7 +15,7 @@ from engine.slides import judge
 from nets.checkpoint import load_checkpoint
 from nets.voting import CaptionShare
 
-PINNED = Path(__file__).parent / "format1"
+PINNED = ROOT / "tests/format1"
 TUBULAR = "Tubular adenocarcinoma."
 PAPILLARY = "Papillary adenocarcinoma."
 NECROSIS = "Focal necrosis is seen. "
