@@ -19,23 +19,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from plaincap.data.errors import InputError
 from plaincap.data.finder import NO_CASES
 from plaincap.data.inputs import reading_of
 from plaincap.data.sources import Source, slides_of
-from plaincap.engine.api import open_captioner
-from plaincap.engine.captioner import Captioner, inputs_in
+from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.files import write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
-from plaincap.engine.geojson import geojson_file, refuse_users_annotations
-from plaincap.engine.markup import provenance, refuse_users_page
-from plaincap.engine.origins import Origin, settings_digests
-from plaincap.engine.records import LAYOUTS, Input, Options, Unfound, distinct
-from plaincap.engine.results import FORMATS, Results, open_results
-from plaincap.engine.starter import LIMIT, STARTER, checkpoint_file, default_checkpoint
-from plaincap.engine.worklist import EvidenceReport
-from plaincap.engine.writers import WRITERS, output_format
+from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, distinct, inputs_in
+from plaincap.engine.infer.geojson import geojson_file, refuse_users_annotations
+from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
+from plaincap.engine.infer.results import WRITERS, output_format, provenance
+from plaincap.engine.migrate import settings_of_format_1
+from plaincap.engine.pages.html import refuse_users_page
+from plaincap.engine.pages.worklist import EvidenceReport
 from plaincap.nets.checkpoint import names_an_encoder
 
 DESCRIBED_PATHS = 10  # past this many, how each was read is not worth a line
@@ -88,7 +87,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args.given = dict(pairs) or None
     try:
         args.format = output_format(args.output, args.format)
-    except ValueError as error:
+    except InputError as error:
         parser.error(str(error))
     if args.n_best and not WRITERS[args.format].holds_n_best:
         parser.error(f"the {args.format} format holds one caption an input; with --n-best, use text or jsonl")
@@ -104,7 +103,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
     # Load the model, and find the slides or photos.
     checkpoints = args.checkpoint or [default_checkpoint(args.paths)]
     if STARTER in checkpoints:  # said first, as its backbone may take a while to download
-        notice(LIMIT)
+        notice(STARTER_LIMIT)
     model = open_captioner(checkpoints, world, args.weights)
     options = replace(Options.of_flags(args), progress=True)
     introduce(model, checkpoints, options, args)
@@ -166,7 +165,7 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
     if args.weights and not names_an_encoder(model.checkpoint.model):
         notice("not used: --weights, because this model holds all of its own")
     if args.geojson and model.SUBJECT == "photos":
-        raise ValueError("--geojson is for slides, and this model captions photos; leave it out")
+        raise InputError("--geojson is for slides, and this model captions photos; leave it out")
 
 
 def inputs_at(paths: Sequence[Path], model: Captioner, options: Options) -> list[Input]:
@@ -188,7 +187,7 @@ def inputs_at(paths: Sequence[Path], model: Captioner, options: Options) -> list
 
 def open_output(
     args: argparse.Namespace, model: Captioner, checkpoints: Sequence[Path], inputs: Sequence[Input], options: Options
-) -> AbstractContextManager[Results | None]:
+) -> AbstractContextManager[Output | None]:
     """Only rank 0 has one."""
     if model.world.rank > 0:
         return nullcontext()
@@ -201,16 +200,16 @@ def open_output(
     for one in inputs:
         if isinstance(one, Source):
             known: dict[str, str] = {}
-            with suppress(ValueError):  # captioning it says why
+            with suppress(InputError):  # captioning it says why
                 known = given_of(one)
             origins[one.id] = Origin.of(one, model.scale_of(one, options), known)
         else:
             origins.setdefault(one.id, None)
-    settings, older_settings = settings_digests(checkpoints, model.decoding(options), options.layout)
-    return open_results(args.output, args.format, settings, origins, older_settings)
+    shared = (checkpoints, model.decoding(options), options.layout)
+    return open_results(args.output, args.format, settings_digest(*shared), origins, settings_of_format_1(*shared))
 
 
-def begin_output(results: Results | None, model: Captioner, inputs: list[Input], options: Options) -> list[Input]:
+def begin_output(results: Output | None, model: Captioner, inputs: list[Input], options: Options) -> list[Input]:
     """Check the rows that the output has no record of. Returns the inputs, of which those that it refuses will fail."""
     world = model.world
     unrecorded = world.from_first(lambda: results.unrecorded if results else set())
@@ -227,7 +226,7 @@ def begin_output(results: Results | None, model: Captioner, inputs: list[Input],
     return [Unfound(one.id, refused[one.id]) if one.id in refused else one for one in inputs]
 
 
-def finished_ids(results: Results | None, inputs: Sequence[Input], geojson: Path | None) -> set[str]:
+def finished_ids(results: Output | None, inputs: Sequence[Input], geojson: Path | None) -> set[str]:
     assert results is not None
     done = [one for one in inputs if isinstance(one, Source) and results.has(one.id)]
     if geojson:

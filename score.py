@@ -12,33 +12,35 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plaincap.data.predictions import SavedResult, read_results
+from plaincap.data.errors import InputError
+from plaincap.data.predictions import read_results
 from plaincap.data.references import Reference, read_references
 from plaincap.data.statements import statements_in
-from plaincap.data.tables import SlideRow
 from plaincap.engine.console import guarded, notice
-from plaincap.engine.diagnoses import labelled_ids, predictions_of, resampled_by, resampling_notice
 from plaincap.engine.files import write_text
-from plaincap.engine.markup import refuse_users_page
-from plaincap.engine.pairing import by_case, pair_results, some
-from plaincap.engine.report import Case, training_report
-from plaincap.engine.score_text import as_text
-from plaincap.engine.statement_scores import Captioned, statement_scores
-from plaincap.metrics.baselines import exact_share, habits
-from plaincap.metrics.clinical import HEADLINE, called_subtypes, clinical_scores, compare_accuracy
-from plaincap.metrics.scores import compare, evaluate, intervals
-from plaincap.metrics.summary import MODEL, unit_of
+from plaincap.engine.pages.html import refuse_users_page
+from plaincap.engine.pages.report import training_report
+from plaincap.engine.pairing import (
+    by_case,
+    items_of,
+    labelled_ids,
+    pair_results,
+    resampled_by,
+    resampling_notice,
+    some,
+)
+from plaincap.engine.scoring import Scorecard, as_text, comparison, score
+from plaincap.metrics.baselines import MODEL
+from plaincap.metrics.clinical import HEADLINE
 
 # The table reader's remarks on what scoring does not need, or names itself when it matters.
 NOISE = re.compile(r": (columns not used: |\d+ slides have no (subtype|case) )")
 CLASS_FIGURES = ("slides", "sensitivity", "specificity")
-
-Results = Mapping[str, SavedResult]  # by the id of each one's reference
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -73,9 +75,9 @@ def load_references(
 
     references = read_references(path, notice_unless_noise, group, fields)
     if not any(reference.captions or reference.subtype for reference in references.values()):
-        raise ValueError(f"{path}: no captions in it, and no subtypes; name a file that holds the references")
+        raise InputError(f"{path}: no captions in it, and no subtypes; name a file that holds the references")
     if split and not any(reference.split == split for reference in references.values()):
-        raise ValueError(f"{path}: no item is marked as {split}; leave out --split")
+        raise InputError(f"{path}: no item is marked as {split}; leave out --split")
     return references
 
 
@@ -85,106 +87,28 @@ def fields_in(predictions: Path) -> list[str]:
     return sorted({one.field for caption in captions for one in statements_in(caption) if one.field})
 
 
-@dataclass
-class Scorecard:
-    """What scoring the captions and scoring the diagnoses each add to."""
+def flat(card: Scorecard, with_intervals: bool) -> dict[str, Any]:
+    """A card's figures, as --json has them."""
+    result = {name: value for name, value in card.figures.items() if name not in ("systems", "clinical")}
+    spans = card.figures["systems"][MODEL]["intervals"] if card.with_text else {}
 
-    metrics: list[str] = field(default_factory=list)  # the names of the captions' figures
-    figures: dict[str, Any] = field(default_factory=dict)  # the top level of --json
-    intervals: dict[str, Any] = field(default_factory=dict)
-    comparison: dict[str, Any] = field(default_factory=dict)
-    items: dict[str, dict[str, float]] = field(default_factory=dict)  # id -> figure -> score
-    report: dict[str, Any] = field(default_factory=dict)  # for --report, laid out like a run's scores.json
-    cases: list[Case] = field(default_factory=list)  # likewise
-
-
-def score_captions(
-    card: Scorecard, references: dict[str, Reference], ours: Results, theirs: Results | None, args: argparse.Namespace
-) -> None:
-    """Add BLEU and the rest to the card, for these references, which all have text."""
-    texts = [reference.captions for reference in references.values()]
-    units = [unit_of(reference) for reference in references.values()]
-    captions = [ours[key].caption or "" for key in references]
-    scores = evaluate(captions, texts)
-    for line in scores.notices:
-        notice(line)
-
-    card.metrics = list(scores.corpus)
-    card.figures |= scores.corpus
-    for i, key in enumerate(references):
-        card.items[key] = {name: float(values[i]) for name, values in scores.items.items()}
-
-    # Add what the flags ask for.
-    if args.intervals or args.report:
-        card.intervals |= intervals(scores, args.seed, units)
-    if theirs:
-        other = evaluate([theirs[key].caption or "" for key in references], texts)
-        for name, comparison in compare(scores, other, args.seed, units).items():
-            card.comparison[name] = {"other": other.corpus[name], **comparison}
-    if args.report:
-        system = {
-            "scores": scores.corpus,
-            "intervals": card.intervals,
-            "exact": exact_share(captions, texts),
-            "distinct_captions": habits(captions, [])["distinct_captions"],
-        }
-        card.report["systems"] = {MODEL: system}
-        for key, caption in zip(references, captions, strict=True):
-            card.cases.append(Case(key, key, caption, references[key].captions, card.items[key]["CIDEr_D"]))
+    if clinical := card.figures.get("clinical"):
+        result |= {name: clinical[name] for name in (*HEADLINE, "classes", "confusion", "failed")}
+        spans = spans | clinical["intervals"]
+        if not with_intervals:
+            classes = clinical["classes"].items()
+            result["classes"] = {subtype: {name: own[name] for name in CLASS_FIGURES} for subtype, own in classes}
+    if with_intervals:
+        result["intervals"] = spans
+    return result
 
 
-def score_diagnoses(
-    card: Scorecard, references: dict[str, Reference], ours: Results, theirs: Results | None, args: argparse.Namespace
-) -> None:
-    """Add the clinical figures to the card, for these references, which all have a subtype."""
-    truth = [reference.subtype or "" for reference in references.values()]
-    units = [unit_of(reference) for reference in references.values()]
-    predictions = predictions_of([ours[key] for key in references], truth, args.predictions)
-    scores: dict[str, Any] = dict(clinical_scores(truth, predictions, args.seed, units))
-    for line in scores["notices"]:
-        notice(line)
-    if not any(prediction.probabilities for prediction in predictions):
-        notice(f"{args.predictions}: no probabilities in it, so no AUROC or calibration; caption.py's jsonl has them")
-
-    card.figures |= {name: scores[name] for name in (*HEADLINE, "classes", "confusion", "failed")}
-    if not args.intervals:
-        classes = scores["classes"].items()
-        card.figures["classes"] = {subtype: {name: own[name] for name in CLASS_FIGURES} for subtype, own in classes}
-    card.intervals |= scores["intervals"]
-    card.report["clinical"] = scores
-    for key, called in zip(references, called_subtypes(predictions), strict=True):
-        card.items.setdefault(key, {})["head_accuracy"] = float(called == references[key].subtype)
-
-    # The other system's accuracy, if it has one.
-    if not theirs:
-        return
-    if not any(theirs[key].subtype for key in references):
-        notice(f"{args.compare}: no subtypes in it, so accuracy is not compared")
-        return
-    other = predictions_of([theirs[key] for key in references], truth, args.compare)
-    comparison = compare_accuracy(truth, predictions, other, args.seed, units)
-    right = sum(called == true for called, true in zip(called_subtypes(other), truth, strict=True))
-    card.comparison["head_accuracy"] = {"other": right / len(truth), **comparison}
-
-
-def score_statements(card: Scorecard, references: dict[str, Reference], ours: Results) -> None:
-    """Add how true these slides' captions are, by field and by group."""
-    slides = []
-    for key, reference in references.items():
-        row = replace(reference.row or SlideRow(key, " ".join(reference.captions)), subtype=reference.subtype)
-        slides.append(Captioned(row, ours[key].lines, ours[key].status, ours[key].subtype))
-    scores = statement_scores(slides)
-    card.figures |= scores
-    card.report |= scores
-
-
-def write_report(card: Scorecard, columns: str | None, args: argparse.Namespace) -> None:
+def write_report(card: Scorecard, compared: dict[str, Any], columns: str | None, args: argparse.Namespace) -> None:
     """`columns` are those that the bootstrap resampled by."""
-    scores = card.report | {"references": args.references.resolve().name, "test_items": len(card.items)}
-    scores["resampled_by"] = columns
-    if card.comparison:
-        scores["comparison"] = {"other": str(args.compare), "figures": card.comparison}
-    text = training_report(f"Scores: {args.predictions}", None, scores, log=[], cases=card.cases, show=lambda _: None)
+    about = {"references": args.references.resolve().name, "test_items": len(card.by_item), "resampled_by": columns}
+    if compared:
+        about["comparison"] = {"other": str(args.compare), "figures": compared}
+    text = training_report(f"Scores: {args.predictions}", None, replace(card, figures=card.figures | about))
     args.report.parent.mkdir(parents=True, exist_ok=True)
     write_text(args.report, text)
     notice(f"wrote {args.report}")
@@ -205,7 +129,7 @@ def run(args: argparse.Namespace) -> int:
         amiss = amiss or also_amiss
         unshared = sorted(ours.keys() ^ theirs.keys())
         if unshared:
-            raise ValueError(
+            raise InputError(
                 f"{args.compare}: a paired comparison needs the items of {args.predictions}, but {some(unshared)} are "
                 "in only one of the two; caption the same inputs with both"
             )
@@ -214,7 +138,7 @@ def run(args: argparse.Namespace) -> int:
     with_text = {key: references[key] for key in ours if references[key].captions}
     with_subtype = {key: references[key] for key in labelled_ids(ours, references, args.predictions)}
     if not with_text and not with_subtype:
-        raise ValueError(
+        raise InputError(
             f"{args.references}: these items have no captions, and none has a subtype both there and in "
             f"{args.predictions}; name a table with text, or a slide model's results as jsonl or csv"
         )
@@ -234,27 +158,32 @@ def run(args: argparse.Namespace) -> int:
     elif args.group and not are_slides:
         notice("not used: --group, because for photos it is for --intervals, --compare and --report")
 
-    card = Scorecard()
-    if with_text:
-        score_captions(card, with_text, ours, theirs, args)
-    if with_subtype:
-        score_diagnoses(card, with_subtype, ours, theirs, args)
-    if are_slides:
-        score_statements(card, with_text | with_subtype, ours)
+    items = items_of(ours, with_text | with_subtype, args.predictions)
+    card = score(items, are_slides, seed=args.seed, with_intervals=bool(args.intervals or args.report))
+    if card.with_subtype:
+        for line in card.figures["clinical"]["notices"]:
+            notice(line)
+        if not any(item.prediction.probabilities for item in card.with_subtype):
+            notice(
+                f"{args.predictions}: no probabilities in it, so no AUROC or calibration; caption.py's jsonl has them"
+            )
 
-    # Print what the flags ask for.
-    result = dict(card.figures)
-    if args.intervals:
-        result["intervals"] = card.intervals
-    if args.compare:
-        result["comparison"] = card.comparison
+    # Add what the flags ask for.
+    result = flat(card, args.intervals)
+    if theirs:
+        other = score(items_of(theirs, with_text | with_subtype, args.compare), are_slides=False, with_intervals=False)
+        result["comparison"] = comparison(card, other, args.seed)
+        if card.with_subtype and not other.with_subtype:
+            notice(f"{args.compare}: no subtypes in it, so accuracy is not compared")
     if resamples and columns:
         result["resampled_by"] = columns
     if args.per_item:
-        result["items"] = card.items
-    print(json.dumps(result) if args.json else as_text(result, card.metrics))
+        result["items"] = card.by_item
+
+    metrics = list(card.text_scores.corpus) if card.text_scores else []
+    print(json.dumps(result) if args.json else as_text(result, metrics))
     if args.report:
-        write_report(card, columns, args)
+        write_report(card, result.get("comparison", {}), columns, args)
     return 1 if amiss else 0
 
 

@@ -19,30 +19,48 @@ import torch
 from torch import Tensor
 
 from plaincap.data.demo import SCENES_FOLDER, draw_scenes, drawn
+from plaincap.data.errors import InputError
 from plaincap.data.photos import Photo, read_photo_set
 from plaincap.data.vocab import END, Vocab
 from plaincap.engine.console import notice
-from plaincap.engine.curves import LogRow
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.fingerprint import Fingerprint
-from plaincap.engine.fit import Stage, constant, fit, warm_cosine
 from plaincap.engine.flags import COUNT, PRESETS, REAL, SHARE, WHOLE, TrainingParser, number, split_seed
-from plaincap.engine.initial import follow_init
-from plaincap.engine.new_words import fit_new_words
-from plaincap.engine.photo_evaluate import calibrate, describe
-from plaincap.engine.photo_set import Reader, held_out_loss, photo_reader, readable, tokenised
-from plaincap.engine.photo_setup import new_setup, with_texts
-from plaincap.engine.run import earlier_record, is_older_run, open_run, refuse_users_files
-from plaincap.engine.run_setup import load_setup
-from plaincap.engine.summaries import report_photos as report
+from plaincap.engine.pages.report import LogRow
+from plaincap.engine.train.augment import augment
+from plaincap.engine.train.fine_tune import adapted, follow_init
+from plaincap.engine.train.loop import Stage, constant, fit, warm_cosine
+from plaincap.engine.train.photo_data import Reader, held_out_loss, photo_reader, readable, tokenised
+from plaincap.engine.train.photo_evaluate import calibrate, describe
+from plaincap.engine.train.photo_setup import (
+    build_prototypes,
+    fit_new_words,
+    preprocessing_for,
+    split_and_texts,
+    weights_source,
+    with_texts,
+)
+from plaincap.engine.train.run_folder import (
+    Fingerprint,
+    Run,
+    Setup,
+    earlier_record,
+    is_older_run,
+    load_setup,
+    open_run,
+    refuse_users_files,
+    save_setup,
+)
+from plaincap.engine.train.test_scores import report_photos
 from plaincap.metrics.baselines import habits
 from plaincap.metrics.cider import cider
 from plaincap.metrics.reward import Reward
 from plaincap.metrics.tokenizer import tokenize
-from plaincap.nets.backbones import PHOTO_BACKBONES
-from plaincap.nets.foundation import FOUNDATION
-from plaincap.nets.pixels import augment
-from plaincap.nets.ptsn import PTSN, caption_lengths
+from plaincap.nets.backbones import PHOTO_BACKBONES, rename_weights
+from plaincap.nets.checkpoint import Checkpoint, read_checkpoint
+from plaincap.nets.encoders import FOUNDATION, NamedEncoder
+from plaincap.nets.ptsn import PTSN, PTSNConfig, caption_lengths
+from plaincap.nets.weights import load_strict, read_weights
+from plaincap.nets.word_vectors import word_vectors
 
 PAPER_GPUS = 4  # the paper's rates are for this many, each with
 PAPER_PHOTOS = 10  # this many photos in a step,
@@ -137,9 +155,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     older_run = world.from_first(lambda: is_older_run(args.out))
 
     # A model to start from decides the flags for its architecture.
-    follow_init(parser, args, world)
+    if args.init:
+        args = follow_init(parser, args, world)
+    parser.announce(args)
     if args.backbone == FOUNDATION and not args.frozen:
-        raise ValueError(f"--backbone {FOUNDATION} is never trained, as a model only names it; give --frozen")
+        raise InputError(f"--backbone {FOUNDATION} is never trained, as a model only names it; give --frozen")
 
     # Read the captions, and find each photo's file.
     data = args.data or drawn(SCENES_FOLDER, draw_scenes, notice)
@@ -151,10 +171,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     if not any(photo.patient for photo in photos):
         parser.set_aside(["min_patients"], "the captions have no patient column")
     set_aside_unused(parser, args)
-    suit_defaults(parser, args, [photo for photo in photos if photo.split == "train"], world)
+    args = suit_defaults(parser, args, [photo for photo in photos if photo.split == "train"], world)
     fingerprint = Fingerprint.of_photos(photos)
 
-    with open_run(args.out, parser.settings(args, fingerprint.whole), world, fingerprint) as run:
+    settings = parser.settings(args, fingerprint.whole)
+    with open_run(args.out, settings, world, fingerprint, parser.defaults(args.preset)) as run:
         if run.finished:
             return
 
@@ -170,8 +191,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 
         # A test photo that still cannot be read gets no caption, and counts as wrong.
         photos = [replace(photo, split=setup.split[photo.id]) for photo in photos if photo.id in setup.split]
-        suspect = [photo for photo in photos if photo.split == "test" and photo.id in run.faults.known]
-        failed = set(suspect) - set(readable(suspect, world, run.faults.note))
+        suspect = [photo for photo in photos if photo.split == "test" and photo.id in run.unreadable.known]
+        failed = set(suspect) - set(readable(suspect, world, run.unreadable.note))
         usable = with_texts([photo for photo in photos if photo not in failed], setup.texts)
 
         # The model learns the captions as the metrics see them: in lower case, without punctuation.
@@ -196,7 +217,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
                 run.save("model-xe.pt", checkpoint.to_dict())
             log = fit(model, stage, run, log)
 
-        # Set the thresholds of doubt on the validation photos.
+        # Set the limits of `ok` on the validation photos.
         calibrate(checkpoint, read, training, val, CAUTION, world)
         run.save("model.pt", checkpoint.to_dict())
 
@@ -211,7 +232,65 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
             model.load_state_dict(first_stage["weights"])
             systems["before self-critical training"] = test_captions()
         if world.rank == 0:
-            report(run, checkpoint.about, photos, systems, log)
+            report_photos(run, checkpoint.about, photos, systems, log)
+
+
+def new_setup(photos: list[Photo], args: argparse.Namespace, run: Run) -> Setup:
+    """What a new run decides once, and keeps: its split, its captions and its model."""
+    split, texts = split_and_texts(photos, args, run)
+    training = with_texts([photo for photo in photos if split.get(photo.id) == "train"], texts)
+    captions = [tokenize(text) for photo in training for text in photo.captions]
+
+    new_words = 0
+    if args.init:
+        checkpoint = adapted(args, run, captions, min_count=args.min_count)
+        new_words = len(checkpoint.vocabulary["words"]) - read_checkpoint(args.init)["config"]["words"]
+    else:
+        model, vocab = new_ptsn(args, captions, run)
+        checkpoint = Checkpoint(model, vocab.to_dict(), preprocessing_for(model, args, run), decoding={}, about={})
+
+    setup = Setup(checkpoint, split, texts=texts, new_words=new_words)
+    save_setup(run, setup)
+    return setup
+
+
+def new_ptsn(args: argparse.Namespace, captions: list[str], run: Run) -> tuple[PTSN, Vocab]:
+    """From the tokenised training captions."""
+    # The backbone's weights come first, so that a wrong name fails before any long work.
+    source = weights_source(args)
+    encoder = NamedEncoder.find(source) if args.backbone == FOUNDATION else None
+    weights = None if encoder or source == "random" else read_weights(source)
+
+    # The vocabulary, a vector for each of its words, and the prototypes.
+    vocab = Vocab.build(captions, written=False, min_count=args.min_count)
+    words = vocab.words[END + 1 :]
+    sentences = [caption.split() for caption in captions]
+    vectors = word_vectors(args.word_vectors, words, sentences, args.width, notice)
+    levels = build_prototypes(args, words, sentences, vectors, run)
+
+    config = PTSNConfig(
+        words=len(vocab),
+        backbone=args.backbone,
+        frozen=args.frozen,
+        width=args.width,
+        heads=args.heads,
+        hidden=args.hidden,
+        layers=args.layers,
+        dropout=args.dropout,
+        drop_path=args.drop_path,
+        prototypes=tuple(len(level) for level in levels),
+        length=max(len(sentence) for sentence in sentences) + 1,  # with the end token
+        encoder=vars(encoder) if encoder else None,
+    )
+    torch.manual_seed(args.seed)
+    model = PTSN(config)
+    model.set_word_vectors(vectors)
+    model.set_prototypes(levels)
+    if encoder:
+        model.load_encoder()
+    if weights is not None:
+        load_strict(model.backbone, rename_weights(args.backbone, weights), source)
+    return model, vocab
 
 
 def stages(
@@ -245,7 +324,7 @@ def stages(
         return read(batch, epoch), torch.tensor(vocab.pack([photo.captions for photo in batch]))
 
     def cross_entropy(inputs: Tensor, captions: Tensor) -> dict[str, Tensor]:
-        loss = model.cross_entropy(augmented(inputs), captions, args.smoothing)
+        loss = model(augmented(inputs), captions, args.smoothing)
         return {"loss": loss, "loss_per_token": loss / caption_lengths(captions).mean()}
 
     def validate_with_loss() -> dict[str, float]:
@@ -284,11 +363,14 @@ def stages(
         return read(batch, args.epochs + epoch), chosen  # epochs count on, so that the crops are new ones
 
     def self_critical(inputs: Tensor, chosen: list[int]) -> dict[str, Tensor]:
-        def score(beams: Tensor) -> Tensor:
-            return torch.from_numpy(reward(chosen, beams.numpy()))
+        logged = {}
 
-        loss, mean_reward = model.self_critical(augmented(inputs), score, args.beam)
-        return {"loss": loss, "reward": mean_reward}
+        def score(beams: Tensor) -> Tensor:
+            rewards = torch.from_numpy(reward(chosen, beams.numpy()))
+            logged["reward"] = rewards.mean()
+            return rewards
+
+        return {"loss": model(augmented(inputs), reward=score, beam=args.beam)} | logged
 
     yield replace(
         first,
@@ -328,8 +410,10 @@ def parameter_groups(model: PTSN, lr: float, args: argparse.Namespace) -> list[d
     return [{"params": rest, "lr": lr, **shared}, {"params": backbone, "lr": lr * args.backbone_lr, **shared}]
 
 
-def suit_defaults(parser: TrainingParser, args: argparse.Namespace, train: list[Photo], world: World) -> None:
-    """The defaults that depend on the number of GPUs and of photos."""
+def suit_defaults(
+    parser: TrainingParser, args: argparse.Namespace, train: list[Photo], world: World
+) -> argparse.Namespace:
+    """With the defaults that depend on the number of GPUs and of photos."""
     earlier = world.from_first(lambda: earlier_record(args.out))
     batches = args.accumulate * world.size  # in one update
 
@@ -337,9 +421,8 @@ def suit_defaults(parser: TrainingParser, args: argparse.Namespace, train: list[
     if args.preset == "paper":
         share = args.batch * batches / (PAPER_GPUS * (PAPER_CAPTIONS if args.one_caption else PAPER_PHOTOS))
         scst_share = args.scst_batch * batches / (PAPER_GPUS * PAPER_PHOTOS)
-        changes = parser.suit(args, earlier, {"lr": args.lr * share, "scst_lr": args.scst_lr * scst_share})
-        if changes:
-            notice(f"the paper's rates follow the batch: {changes}")
+        rates = {"lr": args.lr * share, "scst_lr": args.scst_lr * scst_share}
+        args = parser.suit(args, earlier, rates, "the paper's rates follow the batch")
 
     # An epoch of a small set is only a few updates, and few of its words occur five times.
     if 0 < len(train) < SMALL_SET and args.preset in ("fast", "starter"):
@@ -347,11 +430,10 @@ def suit_defaults(parser: TrainingParser, args: argparse.Namespace, train: list[
         updates = math.ceil(items / (args.batch * batches))
         # A model that already writes sentences would only learn the set by heart in those epochs.
         epochs = args.epochs if args.init else max(args.epochs, math.ceil(ENOUGH_UPDATES / updates))
-        changes = parser.suit(args, earlier, {"epochs": epochs, "min_count": 2})
-        if changes:
-            notice(f"to suit {len(train)} training photos: {changes}")
+        args = parser.suit(args, earlier, {"epochs": epochs, "min_count": 2}, f"to suit {len(train)} training photos")
     if len(train) < SMALL_SET and not args.init and not args.demo:
         notice("on so few photos a new model learns little; --init starter begins from one that can already caption")
+    return args
 
 
 def block_counts(text: str) -> str:

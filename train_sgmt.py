@@ -14,7 +14,7 @@ import argparse
 import math
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,17 +27,16 @@ from torch import Tensor
 from plaincap.data.catalogue import Catalogue
 from plaincap.data.columns import column_key
 from plaincap.data.demo import draw_slides, drawn
+from plaincap.data.errors import InputError
 from plaincap.data.folds import fold_splits
 from plaincap.data.learning import Example, examples_of
 from plaincap.data.patients import SITE
 from plaincap.data.sampling import Plan
+from plaincap.data.tables import SlideRow
+from plaincap.data.vocab import Vocab, pieces
 from plaincap.data.words import are_reports
-from plaincap.engine.checks import check_statements
-from plaincap.engine.cohort import Batch, Cohort, Slide, cached, draw_batch, keep_batch, scan_batch
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.evaluate import Examiner
-from plaincap.engine.fit import Stage, constant, fit, warm_cosine
 from plaincap.engine.flags import (
     COUNT,
     MPP,
@@ -46,25 +45,62 @@ from plaincap.engine.flags import (
     SHARE,
     WHOLE,
     TrainingParser,
+    changed,
     column_names,
     number,
     split_seed,
 )
-from plaincap.engine.folds import fold_folders, pool
-from plaincap.engine.initial import follow_init
-from plaincap.engine.run import earlier_record, is_older_run, open_run
-from plaincap.engine.run_setup import PARTS, load_setup
-from plaincap.engine.slide_setup import new_setup
-from plaincap.engine.summaries import report_slides as report
-from plaincap.nets.backbones import SLIDE_BACKBONES
-from plaincap.nets.checkpoint import SlideModel
-from plaincap.nets.classifier import BONUS_ENDS, OUTLIER_BONUS, UNKNOWN, SlideClassifier
-from plaincap.nets.convnet import fold_batch_norm
-from plaincap.nets.foundation import FOUNDATION
-from plaincap.nets.layers import PAD
-from plaincap.nets.whole import WholeSGMT
+from plaincap.engine.train.cache import cached
+from plaincap.engine.train.evaluate import Evaluator, calibrate_decoder
+from plaincap.engine.train.fine_tune import follow_init
+from plaincap.engine.train.folds import fold_folders, report_folds
+from plaincap.engine.train.loop import Stage, constant, fit, warm_cosine
+from plaincap.engine.train.run_folder import (
+    PARTS,
+    Run,
+    Setup,
+    earlier_record,
+    is_older_run,
+    load_setup,
+    open_run,
+    save_setup,
+)
+from plaincap.engine.train.slide_data import (
+    Batch,
+    Cohort,
+    TrainingSlide,
+    draw_batch,
+    mean_length,
+    stream_batch,
+)
+from plaincap.engine.train.slide_setup import (
+    DECODER_WINDOW,
+    LONG_TEXT,
+    Study,
+    continued_decoder,
+    decoder_texts,
+    diagnosis_rule,
+    load_backbone,
+    plan_study,
+)
+from plaincap.engine.train.test_scores import report_slides
+from plaincap.engine.train.whole_checks import check_statements
+from plaincap.engine.train.whole_decoder import finish_scorer, label_slides, new_whole_decoder, whole_decoder_loss
+from plaincap.engine.train.whole_setup import (
+    catalogue_for,
+    continued_classifier,
+    held_out_folds,
+    rule_for_scoring,
+    statements_to_learn,
+)
+from plaincap.nets.backbones import SLIDE_BACKBONES, fold_batch_norm
+from plaincap.nets.checkpoint import Checkpoint, SlideModel, load_checkpoint
+from plaincap.nets.encoders import FOUNDATION
+from plaincap.nets.sgmt import SGMT, SGMTConfig
+from plaincap.nets.whole import BONUS_ENDS, OUTLIER_BONUS, UNKNOWN, ClassifierConfig, Kept, Patches, SlideClassifier
+from plaincap.nets.whole_decoder import WholeSGMT
 
-ENOUGH_ROWS = 400  # a table of this many gives the scorer enough updates in the preset's epochs
+ENOUGH_ROWS = 400  # a table of this many gives the model enough updates in the preset's epochs
 MAX_EPOCHS = 200
 # Defaults in place of the preset's own, where whole trains a decoder
 DECODER_IN_WHOLE = {"epochs": 20, "feature_dropout": 0.25, "weight_decay": 0.1}
@@ -152,9 +188,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     out = args.out
     folders = world.from_first(lambda: fold_folders(out, args.folds))
     older_run = world.from_first(lambda: any(is_older_run(folder) for folder in folders))
-    args.out = folders[0]
-    follow_init(parser, args, world)  # a model to start from decides the flags for its architecture
-    choose_model(parser, args, older_run)
+    args = changed(args, out=folders[0])
+    if args.init:  # a model to start from decides the flags for its architecture
+        args = follow_init(parser, args, world)
+    parser.announce(args)
+    args = choose_model(parser, args, older_run)
 
     # Read the table, and find each slide's files.
     data = args.data or drawn(Path("datasets/demo-slides"), draw_slides, notice)
@@ -163,13 +201,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run, named)
     for column in columns:
         if not any(column in row.cells for row in cohort.rows):
-            raise ValueError(f"{cohort.table}: no column {column!r}, or no value in it; check --fields and --given")
+            raise InputError(f"{cohort.table}: no column {column!r}, or no value in it; check --fields and --given")
     cohort.introduce(args.mpp)
     set_aside_unused(parser, args, cohort, older_run)
     if args.every_patch and "epochs" not in parser.given:
-        args.epochs = enough_epochs(args.epochs, len(cohort.rows))
-        if args.text == "full" and are_reports(row.text for row in cohort.rows):
-            args.epochs //= 4  # an epoch then has a hundred times the words
+        args = changed(args, epochs=enough_epochs(args, cohort.rows))
 
     if not args.folds:
         train_one(parser, args, cohort, world)
@@ -180,8 +216,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     splits = fold_splits(rows, args.folds, split_seed(args), notice)
     for folder, split in zip(folders, splits, strict=True):
         notice(f"{folder.name} of {args.folds}")
-        train_one(parser, argparse.Namespace(**vars(args) | {"out": folder}), cohort, world, split)
-    pool(out, folders, world)
+        train_one(parser, changed(args, out=folder), cohort, world, split)
+    report_folds(out, folders, world)
 
 
 def train_one(
@@ -190,21 +226,26 @@ def train_one(
     """The recipe."""
     earlier = world.from_first(lambda: earlier_record(args.out))
     if earlier and (earlier["goal"].get("epochs") == 0) != (args.epochs == 0):
-        raise ValueError(f"{args.out} cannot hold both a trained and a recalibrated model; use another --out")
+        raise InputError(f"{args.out} cannot hold both a trained and a recalibrated model; use another --out")
 
     fingerprint = cohort.fingerprint()
-    with open_run(args.out, parser.settings(args, fingerprint.whole), world, fingerprint) as run:
+    settings = parser.settings(args, fingerprint.whole)
+    with open_run(args.out, settings, world, fingerprint, parser.defaults(args.preset)) as run:
         if run.finished:
             return
 
         # A new run chooses its split, texts, vocabulary and model. A resumed one takes them from its folder.
-        setup = load_setup(run) or new_setup(cohort, args, run, split)
+        setup = load_setup(run)
+        if setup is None:
+            build = new_whole if args.classifies else new_sgmt
+            setup = build(plan_study(cohort, args, run, split), args, run)
+            save_setup(run, setup)
         checkpoint = setup.checkpoint
         model = checkpoint.model.to(world.device)
         assert isinstance(model, SlideModel)
 
         # A frozen backbone sees each patch once, and training reads its features from a cache.
-        slides = cohort.slides(setup, run.faults.known)
+        slides = cohort.slides(setup, run.unreadable.known)
         frozen = args.freeze == "backbone" and cohort.kind != "features"
         if frozen:
             slides = cached(model, slides, cohort.sources, checkpoint.preprocessing, args.cache, world)
@@ -228,12 +269,11 @@ def train_one(
             "demo": args.demo,
             "text": setup.texts.kind,
         }
-        plan = Plan(args.infer_patches, args.votes, checkpoint.preprocessing["views"], args.pool)
-        examiner = Examiner(checkpoint, model, plan, world, run.faults.note)
+        evaluator = Evaluator(checkpoint, world, run.unreadable.note)
 
         # Features that do not train are standardised. A model from --init keeps its own scale.
         if (frozen or cohort.kind == "features") and not setup.resumed and not args.init:
-            model.set_feature_scale(examiner.features(training))
+            model.set_feature_scale(evaluator.features(training))
 
         # Train. The weights are saved at once, so that no later step can lose them.
         if args.compile:
@@ -242,9 +282,9 @@ def train_one(
             learners = [*parts["train"], *val]
             rows = examples_of([slide.original for slide in learners], checkpoint.subtypes, args.fields or [])
             examples = {example.row.id: example for example in rows}
-            stage = classifier_stage(examiner, learners, val, examples, setup.folds, args)
+            stage = whole_stage(evaluator, learners, val, examples, setup.folds, args)
         else:
-            stage = decoder_stage(examiner, training, val, args)
+            stage = sgmt_stage(evaluator, training, val, args)
         log = fit(model, stage, run)
         if not run.has("model.pt"):
             run.save("model.pt", checkpoint.to_dict())
@@ -252,39 +292,160 @@ def train_one(
         # Set the thresholds on slides that the model, or one of its folds, has not trained on.
         checks = []
         if isinstance(model, SlideClassifier):
-            checks = check_statements(examiner, learners, examples, setup.folds, args.caution, unseen=args.epochs == 0)
+            checks = check_statements(evaluator, learners, examples, setup.folds, args.caution, unseen=args.epochs == 0)
         else:
-            examiner.calibrate(training, val, args.caution, unseen=args.epochs == 0)
+            if isinstance(model, WholeSGMT):
+                finish_scorer(evaluator, training, val, fit_probe=args.epochs > 0)
+            checkpoint.doubt = vars(calibrate_decoder(evaluator, training, val, args.caution, unseen=args.epochs == 0))
         run.save("model.pt", checkpoint.to_dict())
 
         # Score the test slides. BatchNorm is folded as in caption.py, which then gives the very captions scored here.
         fold_batch_norm(model.backbone)
-        report(run, examiner, parts, log, checks)
+        report_slides(run, evaluator, parts, log, checks)
 
     if args.data is None and world.rank == 0 and not Path("slide_dir").exists():
         shutil.copytree(cohort.table.parent / parts["test"][0].row.id, "slide_dir")
         notice("an unseen slide is in slide_dir/; try: python caption.py slide_dir/")
 
 
-def classifier_stage(
-    examiner: Examiner,
-    learners: list[Slide],
-    val: list[Slide],
+# The paper's model
+
+
+def new_sgmt(study: Study, args: argparse.Namespace, run: Run) -> Setup:
+    """The texts to learn, their vocabulary, and the model."""
+    texts = decoder_texts(study, args, run)
+    rows = texts.applied(study.rows)
+    training = texts.applied(study.rows_in("train"))
+    longest = max(len(pieces(row.text, written=True)) for row in training)
+    window = DECODER_WINDOW if longest > LONG_TEXT and not study.begun_in_format_1 else 0
+
+    labels = None  # what the scorer is to find, in a model that reads every patch
+    if args.init:
+        checkpoint = continued_decoder(args, run, training, window)
+        if isinstance(checkpoint.model, WholeSGMT):
+            labels = label_slides(rows, training, checkpoint.subtypes, args.seed, checkpoint.model.config.term_words)
+    else:
+        vocab = Vocab.build([row.text for row in training], written=True)
+        subtypes = sorted({row.subtype for row in training if row.subtype}) if args.subtype_token else []
+        if args.every_patch:
+            labels = label_slides(rows, training, subtypes, args.seed)
+
+        config = SGMTConfig(
+            words=len(vocab),
+            subtypes=len(subtypes),
+            backbone="none" if study.features else args.backbone,
+            features=study.features,
+            stages=tuple(int(stage) for stage in args.stages),
+            freeze=args.freeze,
+            width=args.width,
+            heads=args.heads,
+            hidden=args.hidden,
+            layers=args.layers,
+            dropout=args.dropout,
+            feature_dropout=args.feature_dropout,
+            length=longest + 1,  # with the end token
+            window=window,
+        )
+        torch.manual_seed(args.seed)
+        model = new_whole_decoder(config, labels, study.encoder) if labels else SGMT(config)
+        load_backbone(model, args, study.features)
+        checkpoint = Checkpoint(model, vocab.to_dict(), study.preprocessing, {}, {}, subtypes, diagnosis_rule(training))
+    return Setup(checkpoint, study.split, study.tissue, labels.by_id if labels else {}, texts=texts)
+
+
+def sgmt_stage(
+    evaluator: Evaluator, train: list[TrainingSlide], val: list[TrainingSlide], args: argparse.Namespace
+) -> Stage:
+    """The batches, the loss and the measure that picks the best epoch."""
+    model = evaluator.model
+    assert isinstance(model, SGMT)
+    plan = Plan(args.train_patches, views=evaluator.views)
+
+    def draw(slides: list[TrainingSlide], epoch: int) -> Batch:
+        # Asymmetric masking (section II-C): a fresh draw of at most M patches from each slide.
+        return draw_batch(slides, evaluator.checkpoint, plan, args.seed, epoch, evaluator.note)
+
+    def equation_3(patches: Tensor, views: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor) -> dict[str, Tensor]:
+        loss = model(patches, draws, rows, subtypes, args.beta, views)
+        return {"loss": loss, "loss_per_token": model.caption_loss / mean_length(rows)}
+
+    load = as_they_are if args.every_patch else draw
+    loss = partial(whole_decoder_loss, evaluator, args) if args.every_patch else equation_3
+
+    def validate() -> dict[str, float]:
+        if not val:
+            return {}
+        scores = evaluator.quick_scores(val) | evaluator.mean_losses(val, load, loss, args.batch)
+
+        # On a few dozen slides BLEU alone picks a lucky epoch, so the true subtype's probability steadies it.
+        # Whole reports take too long to write each epoch, and go by a word's probability in place of BLEU.
+        measures = [scores.get("BLEU_4", math.exp(-scores["loss_per_token"]))]
+        if "subtype_probability" in scores:
+            measures.append(scores["subtype_probability"])
+        return {"score": fmean(measures)} | scores
+
+    return stage_of(model, train, load, loss, validate, args)
+
+
+# The model of --preset whole
+
+
+def new_whole(study: Study, args: argparse.Namespace, run: Run) -> Setup:
+    """The statements to learn, and a classifier for them. Its folds hold out each slide in turn, validation's too."""
+    learners = study.rows_in("train", "val")
+    fold_of = held_out_folds(learners, split_seed(args), args.group)
+    folds = max(fold_of.values()) + 1
+    shared, texts = statements_to_learn(study, args, run)
+    taught = [row for row in learners if texts.changed.get(row.id, row.text)]
+
+    if args.init:
+        checkpoint = continued_classifier(load_checkpoint(args.init, weights=args.weights), taught, shared, folds, args)
+    else:
+        subtypes = sorted({row.subtype for row in taught if row.subtype}) if args.subtype_token else []
+        catalogue = catalogue_for(taught, subtypes, shared, args)
+
+        config = ClassifierConfig(
+            heads=catalogue.sizes,
+            folds=folds,
+            backbone="none" if study.features else args.backbone,
+            features=study.features,
+            stages=tuple(int(stage) for stage in args.stages),
+            feature_dropout=args.feature_dropout,
+            encoder=vars(study.encoder) if study.encoder else None,
+        )
+        torch.manual_seed(args.seed)
+        model = SlideClassifier(config)
+        load_backbone(model, args, study.features)
+        checkpoint = Checkpoint(model, {}, study.preprocessing, {}, {}, subtypes, catalogue=catalogue.to_dict())
+
+    if args.epochs:
+        checkpoint.rule = rule_for_scoring(taught, checkpoint.subtypes, shared.least)
+    return Setup(checkpoint, study.split, study.tissue, texts=texts, folds=fold_of)
+
+
+def whole_stage(
+    evaluator: Evaluator,
+    learners: list[TrainingSlide],
+    val: list[TrainingSlide],
     examples: dict[str, Example],
     folds: dict[str, int],
     args: argparse.Namespace,
 ) -> Stage:
     """All folds train at once. A slide teaches each of them but the one that holds it out."""
-    model = examiner.model
-    world = examiner.world
-    assert isinstance(model, SlideClassifier) and examiner.checkpoint.catalogue
-    catalogue = Catalogue.of(examiner.checkpoint.catalogue)
+    model = evaluator.model
+    world = evaluator.world
+    assert isinstance(model, SlideClassifier) and evaluator.checkpoint.catalogue
+    catalogue = Catalogue.of(evaluator.checkpoint.catalogue)
     targets_of = {name: catalogue.targets(one.diagnosis, one.report) for name, one in examples.items()}
 
-    def loss(slides: list[Slide], epoch: int) -> dict[str, Tensor]:
-        # Which patches matter depends on the weights as they are at this step, so nothing can be read ahead of it.
+    def loss(slides: list[TrainingSlide], epoch: int) -> dict[str, Tensor]:
         outlier_bonus = OUTLIER_BONUS if model.training and epoch < BONUS_ENDS * args.epochs else 0.0
-        kept = keep_batch(slides, model, outlier_bonus, examiner.plan.views, args.seed, epoch, world, examiner.note)
+
+        def keep(chunks: Iterator[Patches]) -> Kept:
+            return model.keep((patches.features for patches in chunks), outlier_bonus)
+
+        batch = stream_batch(slides, model, keep, evaluator.views, args.seed, epoch, world, evaluator.note)
+        kept = {slide.row.id: strongest for slide, strongest in batch}
         targets = world.send(torch.tensor([targets_of[name] for name in kept]))
         log_probs = model(list(kept.values()), targets, outlier_bonus)  # [slides, folds, heads]
 
@@ -301,66 +462,25 @@ def classifier_stage(
     def validate() -> dict[str, float]:
         if not val:
             return {}
-        means = examiner.mean_losses(val, lambda slides, epoch: (slides, epoch), loss, args.batch)
+        means = evaluator.mean_losses(val, as_they_are, loss, args.batch)
         return {"held_out_probability": means["held_out_probability"]}
 
     taught = [slide for slide in learners if slide.row.text]
-    return stage_of(model, taught, lambda slides, epoch: (slides, epoch), loss, validate, args)
+    return stage_of(model, taught, as_they_are, loss, validate, args)
 
 
-def decoder_stage(examiner: Examiner, train: list[Slide], val: list[Slide], args: argparse.Namespace) -> Stage:
-    """The batches, the loss and the measure that picks the best epoch."""
-    model = examiner.decoder
-    plan = Plan(args.train_patches, views=examiner.plan.views)
+# What both share
 
-    def load(slides: list[Slide], epoch: int) -> Batch:
-        # Asymmetric masking (section II-C): a fresh draw of at most M patches from each slide.
-        return draw_batch(slides, examiner.checkpoint, plan, args.seed, epoch, examiner.note)
 
-    def loss(inputs: Tensor, views: Tensor, draws: Tensor, captions: Tensor, subtypes: Tensor) -> dict[str, Tensor]:
-        caption_loss, subtype_loss = model.both_losses(model.features(inputs, views), draws, captions, subtypes)
-        total = (caption_loss + args.beta * subtype_loss).mean()
-        return {"loss": total, "loss_per_token": caption_loss.mean() / mean_length(captions)}
-
-    def load_whole(slides: list[Slide], epoch: int) -> tuple[list[Slide], int]:
-        # Which patches matter depends on the scorer as it is at this step, so nothing can be read ahead of it.
-        return slides, epoch
-
-    def loss_whole(slides: list[Slide], epoch: int) -> dict[str, Tensor]:
-        assert isinstance(model, WholeSGMT)
-        batch = scan_batch(slides, examiner.checkpoint, plan, args.seed, epoch, examiner.world, examiner.note)
-        done = epoch / args.epochs if model.training else 1.0
-        caption_loss, scorer_loss = model.losses(
-            batch.kept, plan.patches, batch.captions, batch.diagnoses, batch.terms, done
-        )
-        return {
-            "loss": caption_loss + args.beta * scorer_loss,
-            "loss_per_token": caption_loss / mean_length(batch.captions),
-            "scorer_loss": scorer_loss,
-        }
-
-    load_slides = load_whole if args.every_patch else load
-    losses = loss_whole if args.every_patch else loss
-
-    def validate() -> dict[str, float]:
-        if not val:
-            return {}
-        scores = examiner.quick_scores(val) | examiner.mean_losses(val, load_slides, losses, args.batch)
-
-        # On a few dozen slides BLEU alone picks a lucky epoch, so the true subtype's probability steadies it.
-        # Whole reports take too long to write each epoch, and go by a word's probability in place of BLEU.
-        measures = [scores.get("BLEU_4", math.exp(-scores["loss_per_token"]))]
-        if "subtype_probability" in scores:
-            measures.append(scores["subtype_probability"])
-        return {"score": fmean(measures)} | scores
-
-    return stage_of(model, train, load_slides, losses, validate, args)
+def as_they_are(slides: list[TrainingSlide], epoch: int) -> tuple[list[TrainingSlide], int]:
+    """The batch of a model that reads every patch. Which matter depends on its weights, so none is read ahead."""
+    return slides, epoch
 
 
 def stage_of(
     model: SlideModel,
-    train: list[Slide],
-    load: Callable[[list[Slide], int], Sequence[Any]],
+    train: list[TrainingSlide],
+    load: Callable[[list[TrainingSlide], int], Sequence[Any]],
     loss: Callable[..., dict[str, Tensor]],
     validate: Callable[[], dict[str, float]],
     args: argparse.Namespace,
@@ -386,29 +506,29 @@ def stage_of(
     )
 
 
-def mean_length(captions: Tensor) -> Tensor:
-    """In tokens that the decoder must predict."""
-    return (captions[:, 1:] != PAD).sum() / len(captions)
+def enough_epochs(args: argparse.Namespace, rows: Sequence[SlideRow]) -> int:
+    """A model needs some hundreds of updates to find a small focus, however few the slides."""
+    epochs = min(MAX_EPOCHS, max(args.epochs, math.ceil(ENOUGH_ROWS * args.epochs / len(rows))))
+    if args.text == "full" and are_reports(row.text for row in rows):
+        return epochs // 4  # an epoch then has a hundred times the words
+    return epochs
 
 
-def enough_epochs(preset: int, rows: int) -> int:
-    """The scorer needs some hundreds of updates to find a small focus, however few the slides."""
-    return min(MAX_EPOCHS, max(preset, math.ceil(ENOUGH_ROWS * preset / rows)))
-
-
-def choose_model(parser: TrainingParser, args: argparse.Namespace, older_run: bool) -> None:
-    """Set `args.classifies`: whether the run trains checked statements, or a decoder. What has a decoder keeps it."""
-    has_decoder = older_run or (parser.initial is not None and "layers" in parser.initial["flags"])
-    args.classifies = args.every_patch and args.text == "findings" and not has_decoder
+def choose_model(parser: TrainingParser, args: argparse.Namespace, older_run: bool) -> argparse.Namespace:
+    """With `classifies`: whether the run trains checked statements, or a decoder. What has a decoder keeps it."""
+    from_init = args.initial["flags"] if args.initial else {}
+    has_decoder = older_run or "layers" in from_init
+    args = changed(args, classifies=args.every_patch and args.text == "findings" and not has_decoder)
     if args.preset == "whole" and not args.classifies:
-        decided = parser.given.union(parser.initial["flags"] if parser.initial else ())
-        vars(args).update({name: value for name, value in DECODER_IN_WHOLE.items() if name not in decided})
+        decided = parser.given.union(from_init)
+        args = changed(args, **{name: value for name, value in DECODER_IN_WHOLE.items() if name not in decided})
 
     if (args.fields or args.given) and not args.classifies:
-        raise ValueError("--fields and --given are for --preset whole, without --text full or a decoder from --init")
+        raise InputError("--fields and --given are for --preset whole, without --text full or a decoder from --init")
     both = {column_key(name) for name in args.fields or []} & {column_key(name) for name in args.given or []}
     if both:
-        raise ValueError(f"{', '.join(sorted(both))} cannot be both stated and given; drop it from --fields or --given")
+        raise InputError(f"{', '.join(sorted(both))} cannot be both stated and given; drop it from --fields or --given")
+    return args
 
 
 def set_aside_unused(parser: TrainingParser, args: argparse.Namespace, cohort: Cohort, older_run: bool) -> None:

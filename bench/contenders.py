@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from plaincap.engine.devices import World
-from plaincap.engine.update import Updater
-from plaincap.nets.convnet import fold_batch_norm
+from plaincap.engine.train.loop import Updater
+from plaincap.nets.backbones import fold_batch_norm
 from plaincap.nets.layers import END
 from plaincap.nets.packed import pack_linears
 

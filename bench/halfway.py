@@ -3,7 +3,7 @@
     python -m bench.halfway runs/ptsn runs/halfway.pt
 
 On a few thousand photos, self-critical training soon overfits. The mean of its first and last weights can beat every
-epoch in between. The result has no thresholds of doubt until train_ptsn.py is run on it with --init.
+epoch in between. The result has no limits of `ok` until train_ptsn.py is run on it with --init.
 """
 
 import argparse

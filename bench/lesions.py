@@ -25,7 +25,7 @@ import plaincap
 from plaincap.data.slides import find_table, match_table
 from plaincap.data.sources import Source
 from plaincap.data.tables import read_slide_table
-from plaincap.engine.records import Options
+from plaincap.engine.infer.captioner import Options
 
 CANCER = "Adenocarcinoma"
 BENIGN = ("Polyp", "Normal colonic mucosa")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from plaincap.engine.starter import STARTER
+from plaincap.engine.api import STARTER
 from plaincap.nets.checkpoint import read_checkpoint
 
 

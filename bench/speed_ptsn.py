@@ -9,12 +9,12 @@ from torch import Tensor
 from torchvision import transforms
 
 from plaincap.engine.devices import World
-from plaincap.engine.graphs import Replayed
+from plaincap.engine.infer.photos import Replayed
+from plaincap.engine.train.augment import augment
 from plaincap.metrics.reward import Reward
-from plaincap.nets.ensemble import Ensemble
+from plaincap.nets.backbones import IMAGENET
 from plaincap.nets.layers import END, PAD
-from plaincap.nets.pixels import IMAGENET, augment
-from plaincap.nets.ptsn import PTSN, PTSNConfig
+from plaincap.nets.ptsn import PTSN, Ensemble, PTSNConfig
 
 from .contenders import agree, captions, floor, for_inference, padded, stock_trainer, stocks, trainer
 from .stock import StockPTSN, peer
@@ -59,7 +59,7 @@ class PTSNBench:
         self.prepared = for_inference(self.model, world)
         with world.autocast():
             ensemble = Ensemble([self.prepared], BEAM)
-        self.replayed = Replayed(lambda inputs: ensemble(inputs)[0])
+        self.replayed = Replayed(lambda inputs: ensemble.search(inputs).tokens[:, 0])
 
         # The photos: as bytes for ours, and normalised for the others
         self.photos = torch.randint(256, (PHOTOS, SIDE, SIDE, 3), dtype=torch.uint8)

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from plaincap.data.bags import PatchFiles
 from plaincap.data.sampling import Plan, sample
+from plaincap.data.vocab import Vocab
 from plaincap.engine.devices import World
-from plaincap.engine.readings import read_slides
+from plaincap.engine.infer.voting import vote_on_slides
+from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.sgmt import SGMT, SGMTConfig
 
@@ -55,6 +57,7 @@ class SGMTBench:
 
         model = SGMT(SGMTConfig(words=WORDS, subtypes=SUBTYPES))
         model.decoder.head.weight.data[END] = 0  # never the likeliest word, so captions run to their full length
+        self.vocabulary = Vocab([f" word{number}" for number in range(WORDS)], written=True).to_dict()
         self.stock = StockSGMT(model).to(world.device).eval()
         self.model = model.to(world.device).eval()
         self.prepared = for_inference(self.model, world)
@@ -63,7 +66,9 @@ class SGMTBench:
     def our_captions(self, patches: int, plan: Plan, slides: int | None = None) -> list[Any]:
         """Caption slides of so many patch files, as caption.py does."""
         bags = [PatchFiles(str(i), self.paths[:patches], SIDE) for i in range(slides or self.slides)]
-        return list(read_slides(self.prepared, bags, plan, 0, self.world))
+        decoding = {"patches": plan.patches, "votes": plan.votes, "pool": plan.pool, "beam": 1, "seed": 0}
+        checkpoint = Checkpoint(self.prepared, self.vocabulary, {"views": plan.views}, decoding, about={})
+        return list(vote_on_slides(checkpoint, bags, self.world))
 
     @torch.no_grad()
     def stock_captions(self, precision: AbstractContextManager, patches: int = VOTE_PATCHES) -> Tensor:
@@ -83,7 +88,7 @@ class SGMTBench:
 
         # From files to subtype logits.
         reading = self.our_captions(patches, Plan(patches, views=1))[0]
-        agree(reading.ballot.logits, self.stock_captions(nullcontext(), patches), self.world)
+        agree(reading.logits, self.stock_captions(nullcontext(), patches), self.world)
 
         # From features to the score of a caption of full length.
         features = torch.randn(patches, self.stock.project.in_features, device=device)
@@ -134,7 +139,7 @@ class SGMTBench:
             return [torch.from_numpy(drawn.inputs), torch.from_numpy(drawn.views), draws, rows, subtypes]
 
         def loss(inputs: Tensor, views: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor) -> Tensor:
-            return model.loss(model.features(inputs, views), draws, rows, subtypes)
+            return model(inputs, draws, rows, subtypes, views=views)
 
         step = trainer(model, loss, world)
         if compiled:

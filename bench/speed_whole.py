@@ -7,15 +7,14 @@ import torch
 
 from plaincap.data.bags import SlideFile
 from plaincap.data.streaming import PIXELS_A_CHUNK, Stream
-from plaincap.engine.classify import scan_bag
 from plaincap.engine.devices import World
+from plaincap.engine.infer.whole import classify
+from plaincap.nets.backbones import IMAGENET
 from plaincap.nets.checkpoint import Checkpoint
-from plaincap.nets.classifier import ClassifierConfig, SlideClassifier
 from plaincap.nets.encoder_files import EncoderConfig
-from plaincap.nets.encoders import Encoder
-from plaincap.nets.foundation import FOUNDATION, NamedEncoder, Resized
-from plaincap.nets.pixels import IMAGENET
+from plaincap.nets.encoders import FOUNDATION, Encoder, NamedEncoder, PatchEncoder
 from plaincap.nets.vit import ViTConfig
+from plaincap.nets.whole import ClassifierConfig, SlideClassifier
 
 from .contenders import floor, for_inference
 from .timing import Contender, Row, cold_row
@@ -33,7 +32,7 @@ def random_model() -> SlideClassifier:
     config = EncoderConfig(VIT, PATCH, IMAGENET.mean, IMAGENET.deviation)
     encoder = vars(NamedEncoder(source="random", sha256="", config=config.to_dict()))
     model = SlideClassifier(ClassifierConfig(HEADS, folds=5, backbone=FOUNDATION, encoder=encoder))
-    model.backbone = Resized(Encoder(config, PATCH))
+    model.backbone = PatchEncoder(Encoder(config, PATCH))
     return model.eval()
 
 
@@ -48,7 +47,7 @@ def whole_rows(folder: Path, world: World, compiled: bool) -> Iterator[Row]:
     checkpoint = Checkpoint(prepared, {}, {}, decoding={"seed": 0, "patches": 64}, about={})
 
     def caption() -> None:
-        prepared.parts(scan_bag(checkpoint, SlideFile("slide", path, PATCH, MPP), world).scan)
+        prepared.parts(classify(checkpoint, SlideFile("slide", path, PATCH, MPP), world).scored)
 
     def read() -> int:
         return sum(len(chunk.patches) for chunk in Stream(searched, 1, 0, mapper=world.ahead))

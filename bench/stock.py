@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torchvision import transforms
 from transformers import BertConfig, SwinConfig, VisionEncoderDecoderConfig, VisionEncoderDecoderModel
 
+from plaincap.nets.backbones import IMAGENET
 from plaincap.nets.layers import END, PAD
-from plaincap.nets.pixels import IMAGENET
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import SGMT
 from plaincap.nets.swin import Swin

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 from transformers import AutoModel
 
 import plaincap
-from plaincap.nets.classifier import SlideClassifier
+from plaincap.nets.whole import SlideClassifier
 
 from .timing import Contender, Row, measure
 

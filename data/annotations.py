@@ -13,6 +13,7 @@ from typing import Any
 
 from .cells import clean_caption, clean_split, examples, read_text
 from .columns import COLUMNS, PHOTO_COLUMNS, TableRow
+from .errors import InputError
 from .images import is_image, listing
 from .json_rows import is_json, is_json_lines, json_id, parse_json, table_items
 from .tables import SlideRow, as_slide_rows, name_blanks, named_columns, one_row_a_slide, read_table
@@ -82,14 +83,14 @@ def _coco_entries(data: dict[str, Any], path: Path, notice: Callable[[str], None
         key = json_id(image["id"], where)
         name = json_id(image.get("file_name", key), where)
         if key in names and names[key] != name:
-            raise ValueError(f"{where}: id {key} stands for both {names[key]} and {name}; give each its own")
+            raise InputError(f"{where}: id {key} stands for both {names[key]} and {name}; give each its own")
         names[key] = name
     if not names:  # the ids stand for the file names
         names = {key: key for key in captions}
 
     strays = [key for key in captions if key not in names]
     if strays:
-        raise ValueError(
+        raise InputError(
             f'{path}: {len(strays)} image ids are not in "images" ({examples(strays)}); add or remove them'
         )
     for key, name in names.items():
@@ -103,9 +104,9 @@ def _json_entries(data: Any, path: Path, notice: Callable[[str], None]) -> list[
             return list(_coco_entries(data, path, notice))
         return list(_karpathy_entries(data, path))
     except KeyError as error:
-        raise ValueError(f"{path}: the key {error} is missing; {expected}") from None
+        raise InputError(f"{path}: the key {error} is missing; {expected}") from None
     except (TypeError, AttributeError):
-        raise ValueError(f"{path}: JSON of another shape; {expected}") from None
+        raise InputError(f"{path}: JSON of another shape; {expected}") from None
 
 
 def _token_entries(text: str, path: Path) -> Iterator[Entry]:
@@ -117,7 +118,7 @@ def _token_entries(text: str, path: Path) -> Iterator[Entry]:
         where = f"{path}, line {number}"
         match = TOKEN_LINE.fullmatch(line)
         if not match:
-            raise ValueError(f"{where}: expected name.jpg#0, a tab and a caption; mend or remove the line")
+            raise InputError(f"{where}: expected name.jpg#0, a tab and a caption; mend or remove the line")
         name, caption = match.groups(default="")
         quoted = QUOTED.fullmatch(caption)
         if quoted:
@@ -178,7 +179,7 @@ def _merge(entries: list[Entry], path: Path) -> list[Entry]:
             merged[name] = replace(entry, name=name, captions=[], coco_id=number)
         known = merged[name]
         if known.split and entry.split and known.split != entry.split:
-            raise ValueError(f"{path}: {name} is in both {known.split} and {entry.split}; keep it in one part")
+            raise InputError(f"{path}: {name} is in both {known.split} and {entry.split}; keep it in one part")
         known.split = known.split or entry.split
         known.captions += entry.captions
     return list(merged.values())
@@ -196,7 +197,7 @@ def flickr_parts(folder: Path | str) -> dict[str, str | None]:
         for line in read_text(path).split("\n"):
             photo = line.strip()
             if photo in parts and parts[photo] != part:
-                raise ValueError(f"{path}: {photo} is in the {parts[photo]} list too; keep it in one")
+                raise InputError(f"{path}: {photo} is in the {parts[photo]} list too; keep it in one")
             if photo:
                 parts[photo] = part
     return parts
@@ -206,7 +207,7 @@ def captioned(entries: list[Entry], path: Path, notice: Callable[[str], None]) -
     """The entries that have captions. The others are counted."""
     uncaptioned = [entry.name for entry in entries if not entry.captions]
     if len(uncaptioned) == len(entries):
-        raise ValueError(f"{path}: no captions in it; name the file that has them")
+        raise InputError(f"{path}: no captions in it; name the file that has them")
     if uncaptioned:
         notice(f"{path}: {len(uncaptioned)} photos have no caption and are left out ({examples(uncaptioned)})")
     return [entry for entry in entries if entry.captions]
@@ -228,7 +229,7 @@ def read_annotations(
     if entries is None:
         entries = _merge(_table_entries(path, notice, group, text_optional, named), path)
     elif group is not None:
-        raise ValueError(f"{path}: no column {group!r} to group by, as it is not a table; name a table that has one")
+        raise InputError(f"{path}: no column {group!r} to group by, as it is not a table; name a table that has one")
     else:
         entries = captioned(_merge(entries, path), path, notice)
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from .errors import INPUT_ERRORS, InputError
 from .features import check_width, feature_shape, read_coords, read_features
 from .images import fit_patch, image_size, open_image, patch_boxes
 from .scans import open_scan
@@ -80,7 +81,7 @@ def attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
     """The patch that `read(*arguments)` gives, or why it cannot be read."""
     try:
         return read(*arguments)
-    except (ValueError, OSError) as error:
+    except INPUT_ERRORS as error:
         return str(error)
 
 
@@ -149,7 +150,7 @@ class PatchFiles(Tiles):
         for path in self.paths:
             try:
                 found.append(image_size(path))
-            except (ValueError, OSError):  # reading it says why
+            except INPUT_ERRORS:  # reading it says why
                 found.append(None)
         return found
 
@@ -214,7 +215,7 @@ class TiledSlide(Bag):
             try:
                 with self.open() as slide:
                     self._check(slide)
-            except (ValueError, OSError) as error:
+            except INPUT_ERRORS as error:
                 return [f"not checked for tissue that was left out: {error}"]
         return list(self._warnings or ())
 
@@ -317,7 +318,7 @@ class Refused(Bag):
     reason: str
 
     def __len__(self) -> int:
-        raise ValueError(self.reason)
+        raise InputError(self.reason)
 
 
 @dataclass

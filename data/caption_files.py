@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .annotations import Entry, captioned, read_annotations
 from .cells import DATA_FRAMES, PARTS, WORKBOOKS, clean_caption, examples, read_text
+from .errors import INPUT_ERRORS, InputError, MissingFile
 from .images import is_image, listing
 
 ANNOTATION_NAMES = (  # what a data folder is searched for, best first
@@ -76,12 +77,12 @@ def _sidecars(folder: Path) -> dict[str, Path | None]:
 def _holds_captions(file: Path) -> bool:
     try:
         return bool(read_annotations(file, notice=lambda _: None))
-    except (ValueError, OSError):
+    except INPUT_ERRORS:
         return False
 
 
-def _several(files: list[Path], folder: Path) -> ValueError:
-    return ValueError(f"{folder}: several caption files ({examples([str(file) for file in files])}); name one of them")
+def _several(files: list[Path], folder: Path) -> InputError:
+    return InputError(f"{folder}: several caption files ({examples([str(file) for file in files])}); name one of them")
 
 
 def _one_data_set(files: list[Path], folder: Path) -> list[Path]:
@@ -111,7 +112,7 @@ def find_annotations(path: Path | str) -> list[Path]:
     """
     path = Path(path)
     if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder; name a data folder or its caption file")
+        raise MissingFile(f"{path}: no such file or folder; name a data folder or its caption file")
     if not path.is_dir():
         return [path]
 
@@ -144,7 +145,7 @@ def find_annotations(path: Path | str) -> list[Path]:
         found = _nearest(by_level, pattern)
         if found:
             return _one_data_set(found, path)
-    raise ValueError(f"{path}: no caption file in it; add captions.csv, or COCO's, Karpathy's or Flickr's file")
+    raise InputError(f"{path}: no caption file in it; add captions.csv, or COCO's, Karpathy's or Flickr's file")
 
 
 def _sidecar_captions(file: Path | None) -> list[str]:
@@ -157,7 +158,7 @@ def _sidecar_captions(file: Path | None) -> list[str]:
         if not line.strip():
             continue
         if not any(char.isalpha() for char in line):
-            raise ValueError(f"{where}: no words in it, as in YOLO's boxes; write a caption, or add captions.csv")
+            raise InputError(f"{where}: no words in it, as in YOLO's boxes; write a caption, or add captions.csv")
         captions.append(clean_caption(line, where))
     return captions
 
@@ -197,7 +198,7 @@ def read_caption_files(
     files = find_annotations(path)
     has_sidecars = files[0].is_dir()
     if has_sidecars and group is not None:
-        raise ValueError(f"{path}: no column {group!r} to group by, as it has no table; name a table that has one")
+        raise InputError(f"{path}: no column {group!r} to group by, as it has no table; name a table that has one")
     if has_sidecars:
         by_file = {path: _sidecar_entries(path, notice)}
     else:

@@ -16,6 +16,7 @@ from .bags import Bag, Patch, PatchFiles, Reader
 from .cells import examples, read_text
 from .columns import COLUMNS, Schema
 from .delimited import SEPARATORS, read_delimited
+from .errors import INPUT_ERRORS, InputError
 from .tables import SlideRow, in_nfc, read_slide_table
 
 CASE_SCHEMA = Schema(
@@ -104,13 +105,13 @@ def read_cases(path: Path | str) -> CaseTable:
     key = "id" if "id" in sheet.columns else "case"
     named = [row for row in sheet.rows if row.cells[key]]
     if not named:
-        raise ValueError(f"{path}: no ids under {sheet.header[sheet.columns[key]]!r}; list the slides or cases there")
+        raise InputError(f"{path}: no ids under {sheet.header[sheet.columns[key]]!r}; list the slides or cases there")
 
     bag_of: dict[str, str] = {}
     for where, cells in named:
         slide, case = cells["id"], cells["case"]
         if slide and case and bag_of.setdefault(slide, case) != case:
-            raise ValueError(f"{where}: {slide!r} is in the cases {bag_of[slide]!r} and {case!r}; keep it in one")
+            raise InputError(f"{where}: {slide!r} is in the cases {bag_of[slide]!r} and {case!r}; keep it in one")
     return CaseTable([row.cells[key] for row in named], bag_of)
 
 
@@ -146,10 +147,12 @@ class CaseBag(Bag):
             try:
                 counts.append(len(slide))
                 readable.append(slide)
-            except (ValueError, OSError) as error:
+            except ImportError:  # a missing package is no fault of this one slide
+                raise
+            except INPUT_ERRORS as error:
                 left_out.append(f"slide {slide.id}: {error}")
         if not readable:
-            raise ValueError(left_out[0])
+            raise InputError(left_out[0])
         return _Contents(readable, list(accumulate(counts, initial=0)), left_out)
 
     @property

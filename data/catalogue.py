@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from .cells import examples, fold
+from .errors import InputError
 from .statements import COLONS, Key, Statement, written
 from .words import mentions
 
@@ -147,14 +148,14 @@ class Catalogue:
         for column, seen in self.given.items():
             choices = ", ".join(seen) if len(seen) <= 20 else examples(list(seen))
             if column not in known:
-                raise ValueError(
+                raise InputError(
                     f"the model must be told its {column}; give --given {column}=VALUE or a --cases table with that "
                     f"column, with one of {choices}"
                 )
             if fold(known[column]) not in map(fold, seen):
-                raise ValueError(f"the model was not trained on the {column} {known[column]!r}; it knows {choices}")
+                raise InputError(f"the model was not trained on the {column} {known[column]!r}; it knows {choices}")
         if self.allowed(known).isdisjoint(range(len(self.wordings))):
-            raise ValueError(f"no diagnosis in training had all of {', '.join(known.values())}; check those values")
+            raise InputError(f"no diagnosis in training had all of {', '.join(known.values())}; check those values")
 
     def caption(self, diagnosis: int, probabilities: Sequence[float], allowed: Collection[int]) -> Caption:
         """For a slide of this diagnosis, from the probability of every class."""

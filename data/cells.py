@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from .errors import InputError
+
 MAX_BYTES = 500_000_000  # Karpathy's COCO file has 144 MB
 MAX_LINES = 5_000_000
 MAX_CAPTION = 200_000  # characters; long pathology reports have 24,000
@@ -46,11 +48,11 @@ def _refuse_other_format(path: Path, content: bytes) -> None:
     """Name the format of a file that is not text, if it is one that tables come in."""
     suffix = path.suffix.lower()
     if suffix in ARCHIVES:
-        raise ValueError(f"{path}: an archive; unpack it, and name the caption file in it") from None
+        raise InputError(f"{path}: an archive; unpack it, and name the caption file in it") from None
     if suffix in DATA_FRAMES:
-        raise ValueError(f"{path}: {suffix} files are not read; save it as CSV, with images as files") from None
+        raise InputError(f"{path}: {suffix} files are not read; save it as CSV, with images as files") from None
     if suffix in WORKBOOKS or content.startswith(WORKBOOK_STARTS):
-        raise ValueError(f'{path}: a spreadsheet workbook; save it as CSV ("CSV UTF-8")') from None
+        raise InputError(f'{path}: a spreadsheet workbook; save it as CSV ("CSV UTF-8")') from None
 
 
 def read_text(path: Path | str) -> str:
@@ -58,7 +60,7 @@ def read_text(path: Path | str) -> str:
     path = Path(path)
     too_large = f"{path}: over the limit of {MAX_BYTES // 10**6} MB or {MAX_LINES:,} lines; use a part of it"
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(too_large)
+        raise InputError(too_large)
 
     remedy = 'save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
     try:
@@ -66,23 +68,23 @@ def read_text(path: Path | str) -> str:
     except UnicodeDecodeError as error:
         _refuse_other_format(path, error.object)
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
+        raise InputError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
     if "\0" in text:
         _refuse_other_format(path, text.encode())
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a NUL byte, as in UTF-16 or a binary file; remove it, or {remedy}")
+        raise InputError(f"{path}, line {line}: a NUL byte, as in UTF-16 or a binary file; remove it, or {remedy}")
 
     if text.count("\n") > MAX_LINES:
-        raise ValueError(too_large)
+        raise InputError(too_large)
     if not text or text.isspace():
-        raise ValueError(f"{path}: the file is empty; write or copy it again")
+        raise InputError(f"{path}: the file is empty; write or copy it again")
     return text
 
 
 def one_line(text: str, where: str) -> str:
     """A caption with single spaces for white space and control characters. `where` names its file and place."""
     if len(text) > MAX_CAPTION:
-        raise ValueError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
+        raise InputError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
     return " ".join(CONTROL.sub(" ", text).split())
 
 
@@ -90,7 +92,7 @@ def clean_caption(text: object, where: str) -> str:
     """`one_line` of a caption that must not be blank."""
     caption = one_line(text, where) if isinstance(text, str) else ""
     if caption.lower() in MISSING:
-        raise ValueError(f"{where}: the caption is empty or not text; write one, or remove the entry")
+        raise InputError(f"{where}: the caption is empty or not text; write one, or remove the entry")
     return caption
 
 
@@ -122,5 +124,5 @@ def clean_split(text: str, where: str) -> str | None:
         return None
     word = fold(text)
     if word not in PARTS and word not in MISSING:
-        raise ValueError(f"{where}: unknown split {text[:40]!r}; write train, val or test")
+        raise InputError(f"{where}: unknown split {text[:40]!r}; write train, val or test")
     return PARTS.get(word)

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .errors import InputError
+
 COLUMNS = {  # each column's accepted names, best first, in lower case and without spaces or punctuation
     "id": "id slideid slide slidename wsi wsiid sampleid imageid name",
     "image": "image imagename imagefile imagepath filename file filepath path img photo",
@@ -44,7 +46,7 @@ class Schema:
 
         for name in best.values():
             if keys.count(name) > 1:
-                raise ValueError(f"{where}: two columns are named {name!r}; rename one")
+                raise InputError(f"{where}: two columns are named {name!r}; rename one")
         return {column: keys.index(name) for column, name in best.items()}
 
 

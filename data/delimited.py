@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .cells import EDGES, FORMULA_ERROR
 from .columns import KEYS, Header, Record, Schema, Sheet, TableRow, column_key
+from .errors import InputError
 from .shifts import true_records
 
 MAX_ROW = 500_000  # characters
@@ -60,7 +61,7 @@ def _read_records(path: Path, lines: Iterator[str], header: Header) -> Iterator[
             line += len(record_lines)
             record_lines.clear()
     except csv.Error:
-        raise ValueError(
+        raise InputError(
             f"{path}, line {line}: a quote is never closed, or the row is over the limit of {MAX_ROW:,} characters; "
             'close the quote, and write "" for one inside a cell'
         ) from None
@@ -87,7 +88,7 @@ def _by_column(cells: list[str], header: Header, schema: Schema, where: str) -> 
         if index < len(cells):
             row[column] = EDGES.sub("", cells[index])
         if FORMULA_ERROR.fullmatch(row[column]):
-            raise ValueError(
+            raise InputError(
                 f"{where}: {header.cells[index].strip()!r} holds {row[column][:40]!r}, from a formula that failed; "
                 "mend that cell in the spreadsheet, and save it again"
             )

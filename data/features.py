@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .errors import InputError, MissingExtra
+
 FEATURE_SUFFIXES = (".npy", ".pt", ".h5")
 NUMBER_TYPES = ("float", "int", ">f")  # parts of a dtype's name in numpy, torch and h5py; ">f" is big-endian
 
 
-class NoBag(ValueError):
+class NoBag(InputError):
     """A sound file or array that is something else than a slide's patch features."""
 
 
@@ -35,15 +37,15 @@ def check_features(features: Any, name: Path | str) -> None:
     if not is_table:
         raise NoBag(f"{name}: features of shape {shape}; save one row for each patch, [n, width]")
     if 0 in shape:
-        raise ValueError(f"{name}: an empty bag, of shape {shape}; extract it again, or leave the slide out")
+        raise InputError(f"{name}: an empty bag, of shape {shape}; extract it again, or leave the slide out")
     if not any(kind in str(features.dtype) for kind in NUMBER_TYPES):
-        raise ValueError(f"{name}: features of type {features.dtype}; save them as float32 or float16")
+        raise InputError(f"{name}: features of type {features.dtype}; save them as float32 or float16")
 
 
 def check_width(width: int, model_width: int, name: Path | str) -> None:
     """Refuse features of another encoder than the model's."""
     if width != model_width:
-        raise ValueError(f"{name}: features {width} wide, but the model's are {model_width}; use one encoder")
+        raise InputError(f"{name}: features {width} wide, but the model's are {model_width}; use one encoder")
 
 
 def check_finite(features: np.ndarray, rows: np.ndarray, name: Path | str) -> None:
@@ -51,7 +53,7 @@ def check_finite(features: np.ndarray, rows: np.ndarray, name: Path | str) -> No
     finite = np.isfinite(features).all(axis=1)
     if not finite.all():
         first_bad = rows[finite.argmin()]
-        raise ValueError(f"{name}: row {first_bad} holds NaN or infinity; extract it again, in float32")
+        raise InputError(f"{name}: row {first_bad} holds NaN or infinity; extract it again, in float32")
 
 
 def _load(path: Path, open_files: ExitStack) -> Any:
@@ -67,7 +69,7 @@ def _load(path: Path, open_files: ExitStack) -> Any:
     try:
         import h5py
     except ImportError:
-        raise ImportError(f'{path}: .h5 files need h5py; run pip install ".[slides]" in the clone') from None
+        raise MissingExtra(f'{path}: .h5 files need h5py; run pip install ".[slides]" in the clone') from None
     return open_files.enter_context(h5py.File(path, "r", locking=False))
 
 
@@ -76,12 +78,12 @@ def _plain_errors(path: Path) -> Iterator[None]:
     """Turn whatever numpy, torch or h5py raises inside the block into one line about the file."""
     try:
         yield
-    except (ImportError, MemoryError, FileNotFoundError, PermissionError):
+    except (MissingExtra, MemoryError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # each library has its own, and torch's message advises loading unsafely
         if isinstance(error, pickle.UnpicklingError) or "Python objects" in str(error):
-            raise ValueError(f"{path}: holds pickled objects, or is damaged; save one plain [n, width] array") from None
-        raise ValueError(f"{path}: truncated, damaged or not a {path.suffix} file; copy or extract it again") from None
+            raise InputError(f"{path}: holds pickled objects, or is damaged; save one plain [n, width] array") from None
+        raise InputError(f"{path}: truncated, damaged or not a {path.suffix} file; copy or extract it again") from None
 
 
 @contextmanager
@@ -135,5 +137,5 @@ def read_coords(path: Path | str) -> np.ndarray | None:
         with _plain_errors(path):
             places = np.asarray(arrays.coords).astype(np.int64)
     if places.shape not in ((count, 2), (1, count, 2)):
-        raise ValueError(f"{path}: coords of shape {list(places.shape)} beside {count} patches; extract it again")
+        raise InputError(f"{path}: coords of shape {list(places.shape)} beside {count} patches; extract it again")
     return places.reshape(count, 2)

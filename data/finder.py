@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .cases import read_cases
+from .errors import INPUT_ERRORS, InputError
 from .holdings import Holding, but_for, check_exists
 from .ids import Closeness, Ids, slide_name
 from .kinds import LARGEST_PATCH, UNREAD_PICTURES, dicom_series, file_kind, is_dicom, largest_lone_patch, why_unread
@@ -117,7 +118,7 @@ class SlideFinder:
     def _walk(self, path: Path) -> _Walk:
         table = self._table_for(str(path))
         if self.layout == "auto" and is_preview(path.name) and path.name not in table.ids:
-            raise ValueError(f"{path}: {IS_PREVIEW}; if these are patches, give --layout one or --layout many")
+            raise InputError(f"{path}: {IS_PREVIEW}; if these are patches, give --layout one or --layout many")
         left_out: list[LeftOut] = []
         return _Walk(walk(str(path), table.ids, left_out), left_out)
 
@@ -131,7 +132,7 @@ class SlideFinder:
         self._note_lost(left_out, slides, holding)
         if not slides and not holding.lost:
             others = but_for(left_out)
-            raise ValueError(f"{path}: holds no images, slide files or feature files{others}; check the path")
+            raise InputError(f"{path}: holds no images, slide files or feature files{others}; check the path")
 
         # As one slide, a folder includes the patches in its subfolders.
         if self.layout == "one" and len(slides) > 1 and all(slide.found.source.kind == "patches" for slide in slides):
@@ -168,7 +169,7 @@ class SlideFinder:
         kind = file_kind(path, largest_lone_patch(self.patch_size))
         if not kind:
             why = why_unread(path.name) or "not an image, a slide file or a feature file; see docs/data.md"
-            raise ValueError(f"{path}: {why}")
+            raise InputError(f"{path}: {why}")
         source = Source(slide_name(path.name), kind, [str(path)])
         if kind == "patches":  # a patch that is named by itself is no slide of a case
             return _Slide(Found(source, str(path), ()), NO_TABLE, holding, is_named=True)
@@ -293,7 +294,7 @@ class SlideFinder:
     def _list_slides(self, home: str, in_folders: bool) -> dict[str, list[Found]]:
         """By id, the slides that lie directly in `home` or, `in_folders`, in its subfolders too."""
         by_id = defaultdict(list)
-        with suppress(ValueError, OSError):  # the folder was not asked for
+        with suppress(*INPUT_ERRORS):  # the folder was not asked for
             folders = walk(home, self._table_for(home).ids, [], depth=int(in_folders))
             drop_pictures_of_slides(folders, self._has_id, [])
             for slide in self._slides_in(folders, Holding(), []):
@@ -306,7 +307,7 @@ class SlideFinder:
         for one in self._twins.once_each(members, self.left_out):
             first = by_name.setdefault(one.source.id, one)
             if first is not one:
-                raise ValueError(f"{first.path} and {one.path} are two slides of one name; name one of their folders")
+                raise InputError(f"{first.path} and {one.path} are two slides of one name; name one of their folders")
         return Case.of(name, [by_name[slide].source for slide in sorted(by_name)], missing)
 
 

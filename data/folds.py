@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .balance import Part
+from .errors import InputError
 from .split import Row, as_table, balanced, deal, note_untrained, rows_of, shuffled_groups
 
 
@@ -11,9 +12,9 @@ def fold_splits(rows: Sequence[Row], folds: int, seed: int, notice: Callable[[st
     table = as_table(rows)
     groups = shuffled_groups(table, seed)
     if folds < 2:
-        raise ValueError(f"--folds {folds} leaves nothing to train on; give 2 or more")
+        raise InputError(f"--folds {folds} leaves nothing to train on; give 2 or more")
     if len(groups) < folds:
-        raise ValueError(
+        raise InputError(
             f"--folds {folds} needs a group, patient, case or slide to test in each fold, but the table has only "
             f"{len(groups)} that can be kept apart; lower --folds, or give --group a column with more values"
         )

@@ -8,6 +8,7 @@ from .cases import CASE_SCHEMA
 from .cells import clean_label, fold, read_text
 from .columns import Schema, column_key
 from .delimited import read_delimited
+from .errors import InputError
 from .ids import Ids, composed
 from .json_rows import is_json, read_json_rows
 from .tables import named_cells, named_columns
@@ -21,7 +22,7 @@ class Given:
         self.for_all = {}
         for name, value in for_all.items():
             if column_key(name) not in by_key:
-                raise ValueError(f"the model cannot be given {name!r}; it was trained with --given {','.join(columns)}")
+                raise InputError(f"the model cannot be given {name!r}; it was trained with --given {','.join(columns)}")
             self.for_all[by_key[column_key(name)]] = composed(clean_label(str(value)))
 
         self.rows: dict[str, list[dict[str, str]]] = defaultdict(list)  # by the id of a slide or a case
@@ -40,5 +41,5 @@ class Given:
             for cells in self.rows[match.id]:
                 for column, value in cells.items():
                     if fold(known.setdefault(column, composed(value))) != fold(value):
-                        raise ValueError(f"{name}: its {column} is given as {known[column]!r} and {value!r}; keep one")
+                        raise InputError(f"{name}: its {column} is given as {known[column]!r} and {value!r}; keep one")
         return known

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .errors import INPUT_ERRORS, InputError, MissingFile
 from .sources import Source
 from .walk import (
     LeftOut,
@@ -26,7 +27,7 @@ class Holding:
         """An error in the block fails this path, and no other."""
         try:
             yield
-        except (ValueError, OSError) as error:
+        except INPUT_ERRORS as error:
             self.error = error
 
     def or_raise(self) -> list[Source]:
@@ -34,14 +35,14 @@ class Holding:
         if self.error:
             raise self.error
         if not self.sources:
-            raise ValueError(next(iter(self.lost.values())))
+            raise InputError(next(iter(self.lost.values())))
         return self.sources
 
 
 def check_exists(path: Path) -> None:
     if not os.path.exists(path):
         cause = "a link that leads nowhere" if os.path.islink(path) else "no such file or folder"
-        raise FileNotFoundError(f"{path}: {cause}; check the path")
+        raise MissingFile(f"{path}: {cause}; check the path")
 
 
 def but_for(left_out: list[LeftOut]) -> str:

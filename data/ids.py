@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from .errors import InputError
 from .kinds import KNOWN_SUFFIXES
 
 SIGN = re.compile(r"[\W_]")  # where one word of a name ends
@@ -134,7 +135,7 @@ def _only(fitting: list[str], name: str, path: str) -> str:
     place = "/" + _bare(path or name)
     closest = [id for id in fitting if place.endswith("/" + _bare(id))]
     if len(closest) != 1:
-        raise ValueError(
+        raise InputError(
             f"{path or name} could be the id {fitting[0]!r} or {fitting[1]!r}; spell it as the table spells one of them"
         )
     return closest[0]

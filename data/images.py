@@ -51,6 +51,10 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+class ImageError(ValueError):
+    """A file that cannot be read as an image. The message names it, the cause and the remedy."""
+
+
 def listing(folder: Path | str) -> list[str]:
     """The names in a folder, sorted, without hidden files and what file managers leave behind."""
     return sorted(name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in CLUTTER)
@@ -62,7 +66,7 @@ def is_image(name: Path | str) -> bool:
 
 
 @contextmanager
-def _opened(path: Path | str) -> Iterator[Image.Image]:
+def opened(path: Path | str) -> Iterator[Image.Image]:
     """Open an image, and turn whatever a decoder raises inside the block into one line about the file."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise ValueError(
@@ -78,17 +82,17 @@ def _opened(path: Path | str) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
         except Image.DecompressionBombError:
-            raise ValueError(
+            raise ImageError(
                 f"{path}: over the limit of {MAX_PIXELS:,} pixels; scale it down, or save a slide as a tiled TIFF "
                 "(vips tiffsave IN OUT.tif --tile --pyramid)"
             ) from None
         except UnidentifiedImageError:
             cause = "not an image that Pillow reads" if os.path.getsize(path) else "the file is empty"
-            raise ValueError(f"{path}: {cause}; copy it again, or save it as JPEG or PNG") from None
+            raise ImageError(f"{path}: {cause}; copy it again, or save it as JPEG or PNG") from None
         except MemoryError:
             raise
         except Exception as error:  # decoders raise OSError, SyntaxError, EOFError, struct.error and more
-            raise ValueError(f"{path}: truncated or damaged image ({error}); copy it again or remove it") from None
+            raise ImageError(f"{path}: truncated or damaged image ({error}); copy it again or remove it") from None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -147,7 +151,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
 
 def open_image(path: Path | str, at_least: int | None = None) -> Image.Image:
     """The whole picture in RGB. With `at_least`, a JPEG may decode smaller, but no side under that."""
-    with _opened(path) as image:
+    with opened(path) as image:
         if at_least:
             image.draft(None, (at_least, at_least))
         return as_viewed(image)
@@ -155,7 +159,7 @@ def open_image(path: Path | str, at_least: int | None = None) -> Image.Image:
 
 def image_size(path: Path | str) -> tuple[int, int]:
     """Upright width and height, from the header alone."""
-    with _opened(path) as image:
+    with opened(path) as image:
         if "exif" in image.info and _orientation(image) in SIDEWAYS:
             return image.height, image.width
         return image.size

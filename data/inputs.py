@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from .errors import InputError
 from .finder import SlideFinder
 from .holdings import Holding, but_for, check_exists
 from .images import is_image
@@ -37,7 +38,7 @@ def photos_at(path: Path | str) -> Holding:
     photos = [Source(os.path.basename(file), "photo", [file]) for file in folder.paths(folder.images)]
     lost = {os.path.basename(one.path): f"{one.path}: {one.why}" for one in left_out if one.is_lost}
     if not photos:
-        raise ValueError(f"{path}: holds no photos{but_for(left_out)}; name the folder that they lie in")
+        raise InputError(f"{path}: holds no photos{but_for(left_out)}; name the folder that they lie in")
     return Holding(photos, lost)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .cells import PARTS, clean_split, examples, fold
 from .columns import COLUMNS, KEYS, Schema, Sheet, TableRow, column_key
+from .errors import InputError
 
 JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')  # a table's title line may begin with a bracket too
 TWO_OBJECT_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
@@ -27,7 +28,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result) < len(pairs):
         for key, value in pairs:
             if result[key] != value:
-                raise ValueError(f"the key {key[:40]!r} has two values in one object")
+                raise InputError(f"the key {key[:40]!r} has two values in one object")
     if "raw" in result:
         result.pop("tokens", None)  # not needed, and most of the memory that Karpathy's file takes
     return result
@@ -39,11 +40,11 @@ def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
         return json.loads(text, object_pairs_hook=_json_object, strict=False)
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
-        raise ValueError(f"{where}: not valid JSON ({error.msg}); mend it there, or copy the file again") from None
+        raise InputError(f"{where}: not valid JSON ({error.msg}); mend it there, or copy the file again") from None
     except RecursionError:
-        raise ValueError(f"{path}: JSON nested too deeply, where captions need five levels; check the file") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}; mend the file") from None
+        raise InputError(f"{path}: JSON nested too deeply, where captions need five levels; check the file") from None
+    except ValueError as error:  # a repeated key, or a number of thousands of digits
+        raise InputError(f"{path}: {error}; mend the file") from None
 
 
 def json_id(value: object, where: str) -> str:
@@ -52,7 +53,7 @@ def json_id(value: object, where: str) -> str:
         value = int(value)
     text = str(value).strip()
     if isinstance(value, bool) or not isinstance(value, str | int) or not text:
-        raise ValueError(f"{where}: the id or file name is {str(value)[:40]!r}; write a string or a whole number")
+        raise InputError(f"{where}: the id or file name is {str(value)[:40]!r}; write a string or a whole number")
     return text
 
 
@@ -90,7 +91,7 @@ def table_items(data: Any, path: Path) -> list[Item]:
     if isinstance(data, list):
         first = data[0] if data else None
         if isinstance(first, dict) and {"image_id", "caption"} <= first.keys() and not _names_a_file(first):
-            raise ValueError(f"{path}: JSON of another shape, that of COCO results; name the file of true captions")
+            raise InputError(f"{path}: JSON of another shape, that of COCO results; name the file of true captions")
         return list_items(data, path)
     if not isinstance(data, dict) or "images" in data or "annotations" in data:
         return []
@@ -131,7 +132,7 @@ def _rows_of(item: Item, keys: dict[str, str], schema: Schema) -> list[TableRow]
             cells[column] = _cell(item.value.get(key), column, item.where)
     if item.split:
         if clean_split(cells["split"], item.where) not in (None, item.split):
-            raise ValueError(f"{item.where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")
+            raise InputError(f"{item.where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")
         cells["split"] = item.split
 
     texts = item.value.get(keys.get("text"))
@@ -144,7 +145,7 @@ def read_json_rows(text: str, path: Path, schema: Schema, notice: Callable[[str]
     """The table in the JSON or JSON Lines of the file at `path`. None if its keys do not fit the schema."""
     items = line_items(text, path) if is_json_lines(text, path) else table_items(parse_json(text, path), path)
     if not items:
-        raise ValueError(
+        raise InputError(
             f'{path}: no list of rows in it; write {{"train": [{{"id": ..., "report": ...}}]}}, or a CSV table. '
             "COCO's and Karpathy's files are for photos"
         )
@@ -153,13 +154,13 @@ def read_json_rows(text: str, path: Path, schema: Schema, notice: Callable[[str]
     all_keys: dict[str, None] = {}
     for item in items:
         if not isinstance(item.value, dict):
-            raise ValueError(f"{item.where}: JSON of another shape; each row must be an object with an id and a text")
+            raise InputError(f"{item.where}: JSON of another shape; each row must be an object with an id and a text")
         all_keys.update(dict.fromkeys(item.value))
     header = list(all_keys)
     columns = schema.find(header, str(path))
     if columns is None:
         if "conversations" in header:
-            raise ValueError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
+            raise InputError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
         return None
     keys = {column: header[index] for column, index in columns.items()}
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
+from .errors import INPUT_ERRORS
 from .features import FEATURE_SUFFIXES, NoBag, feature_shape, read_features
-from .images import IMAGE_SUFFIXES, image_size, is_image
+from .images import IMAGE_SUFFIXES, image_size, is_image, opened
 from .scans import UNREAD_FORMATS
 from .tiling import SLIDE_SUFFIXES, Slide
 
@@ -49,14 +49,14 @@ def file_kind(path: Path | str, largest_patch: int = LARGEST_PATCH) -> str | Non
         return "slide" if name.endswith(SCAN_SUFFIXES) or is_dicom(path) else None
     try:
         is_slide = max(image_size(path)) > largest_patch or (name.endswith(TIFF_SUFFIXES) and _is_scanners_tiff(path))
-    except (ValueError, OSError):  # damaged, or too large for Pillow; reading it says which
+    except INPUT_ERRORS:  # damaged, or too large for Pillow; reading it says which
         is_slide = _bytes_in(path) > LARGEST_PATCH_BYTES or name.endswith(SCAN_SUFFIXES)
     return "slide" if is_slide else "patches"
 
 
 def _is_scanners_tiff(path: Path | str) -> bool:
     """Whether a TIFF is stored in tiles, and either is larger than the usual patch or has a pyramid."""
-    with Image.open(path) as image:
+    with opened(path) as image:
         tags = getattr(image, "tag_v2", {})
         if TILE_WIDTH not in tags:
             return False
@@ -102,7 +102,7 @@ def is_no_bag(path: str) -> bool:
         feature_shape(path)
     except NoBag:
         return True
-    except (ValueError, OSError, ImportError):  # it may be a bag, and reading it says what is wrong
+    except INPUT_ERRORS:  # it may be a bag, and reading it says what is wrong
         pass
     return False
 
@@ -117,7 +117,7 @@ def hold_the_same(kind: str, first: str, second: str) -> bool:
             return np.allclose(rows[0], rows[1], rtol=1e-2, atol=1e-4)  # one may be in half precision
         if kind == "slide" and Path(first).suffix != Path(second).suffix:
             return _dimensions(first) == _dimensions(second)
-    except (ValueError, OSError, ImportError):
+    except INPUT_ERRORS:
         pass
     return False
 

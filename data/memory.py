@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from .bags import Bag, Patch, TiledSlide, Tiles
+from .errors import InputError
 from .features import check_features, check_finite, check_width
 from .images import as_viewed, crop_photo
 from .kinds import largest_lone_patch
@@ -72,7 +73,7 @@ def memory_bag(value: object, id: str, size: int, mpp: float, input_mpp: float |
     `value` is one picture (a PIL image, or uint8 [H, W, 3], grey or RGBA), uint8 patches [N, H, W, 3], or features
     [N, width] or [1, N, width]. One picture is a patch if it is at most twice `size`, and else is cut up as a slide.
 
-    A value that the model cannot take raises ValueError here. A large picture with no scale or no tissue raises it
+    A value that the model cannot take raises InputError here. A large picture with no scale or no tissue raises it
     when the bag is first used, as a slide file does.
     """
     if features:
@@ -85,7 +86,7 @@ def memory_bag(value: object, id: str, size: int, mpp: float, input_mpp: float |
         array = _to_array(value, id)
         if _looks_like_features(array):
             given = f"features ({_describe(array)})"
-            raise ValueError(f"{wrong_kind(id, given, features)}, or if these are pixels, {TO_UINT8}")
+            raise InputError(f"{wrong_kind(id, given, features)}, or if these are pixels, {TO_UINT8}")
         _check_pixels(array, id)
         if array.ndim == 4:
             return MemoryPatches(id, array, size, zoom)
@@ -107,7 +108,7 @@ def memory_photo(value: object, size: int, crop: str, id: str = "the photo") -> 
     else:
         array = _to_array(value, id)
         if array.ndim == 4:
-            raise ValueError(f"{id}: a batch ({_describe(array)}); give one photo at a time, as uint8 [H, W, 3]")
+            raise InputError(f"{id}: a batch ({_describe(array)}); give one photo at a time, as uint8 [H, W, 3]")
         _check_pixels(array, id)
         image = _to_image(array)
     return crop_photo(_viewed(image, id), size, crop)
@@ -120,7 +121,7 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, Image.Image):
-        with suppress(ValueError):  # it fails again in its turn
+        with suppress(InputError):  # it fails again in its turn
             copy = _copy_image(value, "")
             vars(copy)["filename"] = getattr(value, "filename", "")  # which gives its result an id
             return copy
@@ -129,10 +130,10 @@ def snapshot(value: Any) -> Any:
 
 def _feature_bag(value: object, id: str, width: int) -> MemoryFeatures:
     if isinstance(value, Image.Image):
-        raise ValueError(wrong_kind(id, "an image", width))
+        raise InputError(wrong_kind(id, "an image", width))
     array = _to_array(value, id)
     if _looks_like_pixels(array, width):
-        raise ValueError(wrong_kind(id, f"pixels ({_describe(array)})", width))
+        raise InputError(wrong_kind(id, f"pixels ({_describe(array)})", width))
     check_features(array, id)
     check_width(array.shape[-1], width, id)
 
@@ -160,17 +161,17 @@ def _check_pixels(array: np.ndarray, id: str) -> None:
     """Refuse an array that is not uint8 [H, W], [H, W, channels] or [N, H, W, channels]."""
     found = _describe(array)
     if array.size == 0:
-        raise ValueError(f"{id}: an empty array ({found}); give at least one pixel, or leave it out")
+        raise InputError(f"{id}: an empty array ({found}); give at least one pixel, or leave it out")
 
     has_channels_last = array.ndim in (3, 4) and array.shape[-1] in CHANNELS
     if array.ndim != 2 and not has_channels_last:
         if array.ndim in (3, 4) and array.shape[-3] in CHANNELS:
             remedy = "move them last, to uint8 [H, W, 3], with torch.movedim(x, -3, -1) or np.moveaxis(x, -3, -1)"
-            raise ValueError(f"{id}: the channels come first ({found}); {remedy}")
-        raise ValueError(f"{id}: not the shape of pixels ({found}); give uint8 [H, W, 3], or patches as [N, H, W, 3]")
+            raise InputError(f"{id}: the channels come first ({found}); {remedy}")
+        raise InputError(f"{id}: not the shape of pixels ({found}); give uint8 [H, W, 3], or patches as [N, H, W, 3]")
 
     if array.dtype != np.uint8:
-        raise ValueError(f"{id}: pixels that are not uint8 ({found}); {TO_UINT8}")
+        raise InputError(f"{id}: pixels that are not uint8 ({found}); {TO_UINT8}")
 
 
 def _describe(array: np.ndarray) -> str:
@@ -184,14 +185,14 @@ def _to_array(value: object, id: str) -> np.ndarray:
         remedy = "give a path, a PIL image, a numpy array or a torch tensor"
         if isinstance(value, list | tuple):
             remedy = "give one input, or stack one slide's patches into one array with np.stack or torch.stack"
-        raise ValueError(f"{id}: cannot read an object of type {type(value).__name__}; {remedy}")
+        raise InputError(f"{id}: cannot read an object of type {type(value).__name__}; {remedy}")
     try:
         tensor = value.detach().cpu()
         if tensor.is_floating_point():
             tensor = tensor.float()  # numpy has no bfloat16
         return tensor.numpy(force=True)
     except (TypeError, NotImplementedError):  # sparse, quantised, or on the meta device
-        raise ValueError(f"{id}: the tensor holds no plain array of values; give a dense one") from None
+        raise InputError(f"{id}: the tensor holds no plain array of values; give a dense one") from None
 
 
 def _to_image(pixels: np.ndarray) -> Image.Image:
@@ -208,9 +209,9 @@ def _copy_image(image: Image.Image, id: str) -> Image.Image:
     except MemoryError:
         raise
     except Exception as error:  # Pillow decodes only now, and its decoders raise many kinds
-        raise ValueError(f"{id}: the image is closed, truncated or damaged ({error!r}); open it again") from None
+        raise InputError(f"{id}: the image is closed, truncated or damaged ({error!r}); open it again") from None
     if 0 in copy.size:
-        raise ValueError(f"{id}: an empty image, of {copy.width}x{copy.height} pixels; check how it was cropped")
+        raise InputError(f"{id}: an empty image, of {copy.width}x{copy.height} pixels; check how it was cropped")
     return copy
 
 
@@ -218,4 +219,4 @@ def _viewed(image: Image.Image, id: str) -> Image.Image:
     try:
         return as_viewed(image)
     except ValueError:
-        raise ValueError(f"{id}: Pillow cannot turn mode {image.mode} into RGB; give an RGB image") from None
+        raise InputError(f"{id}: Pillow cannot turn mode {image.mode} into RGB; give an RGB image") from None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .cases import CaseTable, read_captioned_cases
+from .errors import INPUT_ERRORS, InputError
 from .ids import Closeness, Ids
 from .images import listing
 from .slides import DEPTH, TABLE_NAMES, folders_below
@@ -86,7 +87,7 @@ class NearbyTables:
             try:
                 if os.path.isfile(path):
                     return Table.of(read_captioned_cases(path), path)
-            except (ValueError, OSError) as error:
+            except INPUT_ERRORS as error:
                 self.notice(f"slides go by their own names, as the table near them cannot be read: {error}")
         return None
 
@@ -119,7 +120,7 @@ class NearbyTables:
 
 
 def has_id(name: str, ids: Ids, path: str = "") -> bool:
-    with suppress(ValueError):  # it has two, which is said in its turn
+    with suppress(InputError):  # it has two, which is said in its turn
         return ids.match(name, path) is not None
     return True
 
@@ -136,7 +137,7 @@ def _slides_below(table: Table) -> _Below:
     assert table.path is not None
     below = _Below(defaultdict(list), defaultdict(list))
     for folder in folders_below(str(table.path.parent), table.ids, left_out=[]):
-        with suppress(ValueError, OSError):  # if this folder is captioned, that says what is wrong
+        with suppress(*INPUT_ERRORS):  # if this folder is captioned, that says what is wrong
             for slide in slides_in(folder, table.ids, "listed"):
                 below.by_branch[_branch(folder.parts)].append(slide)
                 if slide.match:

@@ -11,6 +11,7 @@ from pathlib import Path
 from .annotations import Entry, flickr_parts
 from .caption_files import COCO_FILE, levels, read_caption_files
 from .cells import examples
+from .errors import InputError
 from .ids import composed
 from .images import is_image, listing
 from .patients import link_patients
@@ -93,7 +94,7 @@ def _locate(entries: list[Entry], root: Path, source: Path, notice: Callable[[st
             if len(files) > 1 or entries_per_name[os.path.basename(name)] > 1:  # the name alone does not tell
                 files = _narrow_by_path(files, name)
             if len(files) > 1:
-                raise ValueError(f"{source}: {name} could be {files[0]} or {files[1]}; remove one, or give its folder")
+                raise InputError(f"{source}: {name} could be {files[0]} or {files[1]}; remove one, or give its folder")
             if files:
                 found[name] = Path(files[0])
         missing = [name for name in missing if name not in found]
@@ -102,7 +103,7 @@ def _locate(entries: list[Entry], root: Path, source: Path, notice: Callable[[st
 
     if not found:
         there = f"which holds files such as {first_image}" if first_image else "which holds no images"
-        raise ValueError(
+        raise InputError(
             f"{source}: no caption matches a photo: it names {missing[0]!r}, not found under {root}, {there}; "
             "mend the names, or put the photos there"
         )
@@ -130,7 +131,7 @@ def _refuse_doubles(entries: list[Entry], paths: dict[str, Path], source: Path) 
     for entry in entries:
         other = first_name.setdefault(paths[entry.name], entry.name)
         if other != entry.name:
-            raise ValueError(f"{source}: {other} and {entry.name} are the same photo; spell its name one way")
+            raise InputError(f"{source}: {other} and {entry.name} are the same photo; spell its name one way")
 
 
 def read_photo_set(

@@ -9,6 +9,7 @@ from typing import Any
 from .cells import clean_label, fold, one_line, read_text, with_line_breaks
 from .columns import Schema
 from .delimited import read_delimited
+from .errors import InputError
 from .ids import composed
 from .json_rows import Item, json_id, line_items, list_items, parse_json
 
@@ -41,7 +42,7 @@ def _text_items(lines: dict[int, str], path: Path) -> list[Item]:
         where = f"{path}, line {number}"
         match = TEXT_LINE.fullmatch(line)
         if not match:
-            raise ValueError(f"{where}: expected an id, a status and a caption between tabs; remove the line")
+            raise InputError(f"{where}: expected an id, a status and a caption between tabs; remove the line")
         name, status, caption = match.groups(default="")
         items.append(Item(where, {"id": name, "status": status, "caption": caption}))
     return items
@@ -51,7 +52,7 @@ def _csv_items(text: str, path: Path, notice: Callable[[str], None]) -> list[Ite
     """From --format csv, also after a spreadsheet has saved it again."""
     sheet = read_delimited(text, path, CSV_SCHEMA, notice)
     if sheet is None:
-        raise ValueError(
+        raise InputError(
             f"{path}: not JSON, nor a table with id, status and caption; name the predictions first, "
             "as caption.py writes them, such as with --format coco or jsonl"
         )
@@ -61,7 +62,7 @@ def _csv_items(text: str, path: Path, notice: Callable[[str], None]) -> list[Ite
         cells = {column: FORMULA_GUARD.sub("", cell) for column, cell in row.items()}
         status = fold(cells["status"])
         if status not in STATUSES:
-            raise ValueError(f"{where}: unknown status {cells['status'][:40]!r}; write one of {', '.join(STATUSES)}")
+            raise InputError(f"{where}: unknown status {cells['status'][:40]!r}; write one of {', '.join(STATUSES)}")
         items.append(Item(where, cells | {"status": status, "caption": cells["text"]}))
     return items
 
@@ -85,7 +86,7 @@ def _probabilities(value: Any, where: str) -> dict[str, float] | None:
         return None
     for subtype, probability in value.items():
         if not isinstance(probability, int | float) or not 0 <= probability <= 1:
-            raise ValueError(f"{where}: the probability of {subtype!r} is {str(probability)[:40]}; write 0 to 1")
+            raise InputError(f"{where}: the probability of {subtype!r} is {str(probability)[:40]}; write 0 to 1")
     return {subtype: float(probability) for subtype, probability in value.items()}
 
 
@@ -96,7 +97,7 @@ def _as_saved_result(result: dict[str, Any], key: str, where: str) -> SavedResul
 
     caption = result.get("caption")
     if not isinstance(caption, str):
-        raise ValueError(f'{where}: "caption" is missing or not a string; give {key} one caption')
+        raise InputError(f'{where}: "caption" is missing or not a string; give {key} one caption')
     subtype = "" if result.get("subtype") is None else clean_label(str(result["subtype"]))
     return SavedResult(
         caption=composed(one_line(caption, where)),  # unlike a reference, it may be empty: a model can say nothing
@@ -114,7 +115,7 @@ def read_results(path: Path | str, notice: Callable[[str], None] = lambda _: Non
     predictions: dict[str, SavedResult] = {}
     for where, result, _ in _read_items(Path(path), notice):
         if not isinstance(result, dict) or not ("image_id" in result or "id" in result):
-            raise ValueError(f'{where}: expected {{"image_id": ..., "caption": ...}}; name the predictions first')
+            raise InputError(f'{where}: expected {{"image_id": ..., "caption": ...}}; name the predictions first')
         key = json_id(result.get("image_id", result.get("id")), where)
         prediction = _as_saved_result(result, key, where)
 
@@ -122,10 +123,10 @@ def read_results(path: Path | str, notice: Callable[[str], None] = lambda _: Non
         if earlier is None or earlier.caption is None:
             predictions[key] = prediction
         elif prediction.caption not in (None, earlier.caption):
-            raise ValueError(f"{where}: a second, different caption for {key}; keep one")
+            raise InputError(f"{where}: a second, different caption for {key}; keep one")
 
     if not predictions:
-        raise ValueError(f"{path}: no predictions in it; write it with caption.py --format coco or jsonl")
+        raise InputError(f"{path}: no predictions in it; write it with caption.py --format coco or jsonl")
     return predictions
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .annotations import Entry
 from .caption_files import read_caption_files
+from .errors import InputError
 from .ids import composed
 from .patients import named_patient
 from .photos import photo_ids
@@ -60,5 +61,5 @@ def read_references(
             aliases = tuple(alias for alias in names if alias != key)
             references[key] = _as_reference(entry, aliases)
         elif references[key].captions != _as_reference(entry, ()).captions:
-            raise ValueError(f"{path}: two entries have the id {key} ({os.path.basename(entry.name)}); keep one")
+            raise InputError(f"{path}: two entries have the id {key} ({os.path.basename(entry.name)}); keep one")
     return references

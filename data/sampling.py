@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .errors import InputError
+
 if TYPE_CHECKING:  # bags.py imports this file
     from .bags import Bag, Patch
 
@@ -112,11 +114,11 @@ def rng_for(bag: "Bag", *seed: int) -> np.random.Generator:
     return np.random.default_rng([id_seed, *seed])
 
 
-def nothing_to_read(bag: "Bag", unreadable: list[str]) -> ValueError:
+def nothing_to_read(bag: "Bag", unreadable: list[str]) -> InputError:
     """The error for a bag that gave no patch at all."""
     if unreadable:
-        return ValueError(f"no readable patch. {unreadable[0]}")
-    return ValueError(f"{bag.id}: no patches; check the folder")
+        return InputError(f"no readable patch. {unreadable[0]}")
+    return InputError(f"{bag.id}: no patches; check the folder")
 
 
 def in_view(patch: np.ndarray, view: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .descriptions import describe
 from .tiffs import Tags, directories, open_sub_pyramid, size_of, with_own_pixels
-from .tiling import INSTALL, SLIDE_SUFFIXES, Scan, find_openslide, is_plausible, open_file
+from .tiling import INSTALL, SLIDE_SUFFIXES, MissingOpenSlide, Scan, SlideError, find_openslide, is_plausible, open_file
 
 CONVERT = "export it as a tiled RGB TIFF or OME-TIFF, from the scanner's viewer or QuPath"
 PLACEHOLDER_MPP = (1.0, 1.0)  # what an exporter may write when it knows no scale
@@ -52,9 +52,9 @@ def open_scan(path: Path | str, fallback_mpp: float | None = None) -> Scan:
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix in UNREAD_FORMATS:
-        raise ValueError(f"{path}: the {UNREAD_FORMATS[suffix]} format ({suffix}) cannot be read; {CONVERT}")
+        raise SlideError(f"{path}: the {UNREAD_FORMATS[suffix]} format ({suffix}) cannot be read; {CONVERT}")
     if suffix == ".mrxs" and path.exists() and not path.with_suffix("").is_dir():
-        raise ValueError(f"{path}: a MIRAX slide's pixels are in the folder {path.stem} beside it; copy that too")
+        raise SlideError(f"{path}: a MIRAX slide's pixels are in the folder {path.stem} beside it; copy that too")
 
     if suffix in RECENT_FORMATS:
         return _open_recent(path, RECENT_FORMATS[suffix])
@@ -72,7 +72,7 @@ def _open_tiff(path: Path, pages: list[Tags], fallback_mpp: float | None) -> Sca
     first, *others = pages
     description = describe(first)
     if description.refusal:
-        raise ValueError(f"{path}: {description.refusal}")
+        raise SlideError(f"{path}: {description.refusal}")
     scan = open_sub_pyramid(path, first) or with_own_pixels(open_file(path))
     scan.warnings = description.warnings
 
@@ -107,15 +107,15 @@ def _open_recent(path: Path, format: Format) -> Scan:
     openslide = find_openslide()
     needs = f"{path}: {format.name} slides need OpenSlide {format.since} or later"
     if openslide is None:
-        raise ImportError(f"{needs}; {INSTALL}")
+        raise MissingOpenSlide(f"{needs}; {INSTALL}")
     version = openslide.__library_version__
     if _version(version) < _version(format.since):
-        raise ImportError(f"{needs}, not {version}; run pip install --upgrade openslide-python openslide-bin")
+        raise MissingOpenSlide(f"{needs}, not {version}; run pip install --upgrade openslide-python openslide-bin")
 
     try:
         return open_file(path)
-    except ValueError as error:
+    except SlideError as error:
         if error.__cause__ is None:  # an empty file
             raise
         cause = f"damaged, or a kind of {format.name} that OpenSlide {version} does not read ({error.__cause__})"
-        raise ValueError(f"{path}: {cause}; copy it again, or {CONVERT}") from None
+        raise SlideError(f"{path}: {cause}; copy it again, or {CONVERT}") from None

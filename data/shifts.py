@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .cells import examples
 from .columns import Header, Record
+from .errors import InputError
 
 PUNCTUATION = ",;"  # the separators that prose has too
 SENTENCE_ENDS = (".", "!", "?", "。")
@@ -53,7 +54,7 @@ def _mend(record: Record, header: Header, where: str) -> list[str] | None:
     if len(header.cells) == 2 and header.columns.get("text") == 1 and '"' not in record.raw:
         return record.raw.split(header.separator, 1)
     if too_many:
-        raise ValueError(
+        raise InputError(
             f"{where}: {len(record.cells)} cells under {header.width} columns; "
             f"put cells that hold {header.separator!r} in quotes"
         )
@@ -125,7 +126,7 @@ def _reads_on(record: Record, cut: int, header: Header) -> bool:
 
 
 def _shifted_lines(records: list[Record], header: Header, path: Path) -> list[int]:
-    """The lines whose cells may have shifted right without spilling. Raises ValueError if one probably has."""
+    """The lines whose cells may have shifted right without spilling. Raises InputError if one probably has."""
     cuts = {}  # by line
     for record in records:
         cut = _doubtful_cut(record, header)
@@ -152,7 +153,7 @@ def _shifted_lines(records: list[Record], header: Header, path: Path) -> list[in
         if any(cell.strip() and cell.strip() in known[index] for index, cell in later_cells):  # so it is in its place
             continue
         if _reads_on(record, cut, header) and not is_habit:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {record.line}: {record.cells[cut][:40]!r} may be a cell, or the rest of "
                 f"{record.cells[cut - 1][-40:]!r}; put quotes around the whole of that cell"
             )
@@ -166,7 +167,7 @@ def _refuse_cut_text(record: Record, header: Header, where: str) -> None:
     if not cells or "text" not in header.columns or not cells[header.width].strip():
         return
     if len(cells) < len(header.cells) and not cells[header.columns["text"]].rstrip().endswith(SENTENCE_ENDS):
-        raise ValueError(
+        raise InputError(
             f"{where}: {cells[header.width][:40]!r} is under a column with no name; "
             f"put cells that hold {header.separator!r} in quotes, or name the column"
         )
@@ -181,7 +182,7 @@ def true_records(records: list[Record], header: Header, path: Path, notice: Call
         where = f"{path}, line {record.line}"
         if _swallows_rows(record, header):
             last_line = record.line + record.raw.count("\n") - 1
-            raise ValueError(
+            raise InputError(
                 f"{where}: a quote opens here and takes in the rows down to line {last_line}; "
                 "remove it, or put the cell on one line"
             )

@@ -12,6 +12,7 @@ from pathlib import Path
 from .bags import Bag, FeatureFile, PatchFiles, Refused, SlideFile
 from .cases import CaseBag
 from .cells import examples
+from .errors import INPUT_ERRORS, InputError, MissingFile
 from .features import feature_shape
 from .ids import Closeness, Ids
 from .images import image_size, is_image, listing
@@ -36,7 +37,7 @@ def find_table(data: Path | str) -> Path:
     if data.is_file():
         return data
     if not data.is_dir():
-        raise FileNotFoundError(f"{data}: no such folder; --data is the folder that holds captions.csv")
+        raise MissingFile(f"{data}: no such folder; --data is the folder that holds captions.csv")
     subfolders = [data / name for name in listing(data) if os.path.isdir(data / name)]
     for folder in [data, *subfolders]:
         names = listing(folder) if os.access(folder, os.R_OK) else []
@@ -46,9 +47,7 @@ def find_table(data: Path | str) -> Path:
     for name in listing(data):  # the reader refuses a workbook by its name
         if name.lower() in OTHER_TABLE_NAMES:
             return data / name
-    raise FileNotFoundError(
-        f"{data} holds no captions.csv; add one with the columns id,subtype,text, or name the table"
-    )
+    raise MissingFile(f"{data} holds no captions.csv; add one with the columns id,subtype,text, or name the table")
 
 
 def match_table(
@@ -81,7 +80,7 @@ def choose_slides(
     """The slides that are read for each id. Every other input is added to `left_out`."""
     root = str(Path(files or Path(table).parent))
     if not os.path.isdir(root):
-        raise FileNotFoundError(f"{root}: no such folder; --files is the folder that holds the slides or features")
+        raise MissingFile(f"{root}: no such folder; --files is the folder that holds the slides or features")
 
     # Find every slide, and sort those that have an id by their kind.
     known = Ids(ids)
@@ -94,7 +93,7 @@ def choose_slides(
             else:
                 strays += one.left_out(f"they belong to no id in {table}")
     if not any(by_kind.values()):
-        raise ValueError(
+        raise InputError(
             f"{table}: no id matches a file (an id is {ids[0]!r}, {_what_is_there(root, strays, left_out)}); "
             "name the files {id}_{anything}.jpg, {id}/*.jpg, {id}.svs or features/{id}.npy, or give --files"
         )
@@ -160,7 +159,7 @@ def _from_one_set(chosen: dict[str, list[Found]], table: Path | str, left_out: l
         for copies in namesakes.values():
             usual = [one for one in copies if CONTAINERS.issuperset(one.folders)]
             if len(copies) > 1 and not usual:
-                raise ValueError(_two_sets(copies, chosen, table))
+                raise InputError(_two_sets(copies, chosen, table))
             taken = (usual or copies)[0]
             settled[name].append(taken)
             for one in copies:
@@ -185,7 +184,7 @@ def usual_size(sources: Collection[Source]) -> int:
                 _, size = feature_shape(source.files[0])
             else:
                 size = min(image_size(source.files[0]))
-        except (ValueError, OSError):
+        except INPUT_ERRORS:
             continue  # reading the slide reports it
         counts[size] += 1
     return max(counts, key=lambda size: (counts[size], size), default=DEFAULT_SIZE)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from .errors import InputError
 from .ids import Closeness, Ids, Match, slide_name, stem
 from .kinds import LARGEST_PATCH, dicom_slides, file_kind, hold_the_same, scans_among
 from .tiles import are_numbers, guess_slides, slides_by_table, sure_slides
@@ -175,7 +176,7 @@ def with_id(found: Found, ids: Ids) -> Found:
         if case is None:
             continue
         if own and own.id != case.id and not own.id.startswith(case.id):
-            raise ValueError(f"{found.path} could be {own.id!r}, or a slide of {case.id!r}; rename it or its folder")
+            raise InputError(f"{found.path} could be {own.id!r}, or a slide of {case.id!r}; rename it or its folder")
         if own and own.id != case.id:
             break
 
@@ -193,7 +194,7 @@ def closest(slides: Sequence[Found]) -> list[Found]:
     others = [one for one in kept if one.source.id != kept[0].source.id]
     if others and best == Closeness.SPELLING:
         assert kept[0].match
-        raise ValueError(f"{kept[0].path} and {others[0].path} could both be {kept[0].match.id!r}; rename one to that")
+        raise InputError(f"{kept[0].path} and {others[0].path} could both be {kept[0].match.id!r}; rename one to that")
     return kept
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .balance import Part, balance
 from .cells import examples
+from .errors import InputError
 from .patients import connected, named_patient, sharing
 from .tables import SlideRow
 
@@ -218,7 +219,7 @@ def refuse_divided_patients(rows: Sequence[SlideRow]) -> None:
         unit = "patient" if patients else "case"
         is_by_barcode = patients and patients[0] not in {row.patient for row in rows}
         keep = "add a patient column that repeats the ids" if is_by_barcode else f"remove the {unit} column"
-        raise ValueError(
+        raise InputError(
             f"the given split puts {len(patients or cases)} {unit}s in two parts, which flatters scores "
             f"({examples(patients or cases)}); remove the split column to split by patient or, to use a published "
             f"split as it is, {keep}"
@@ -244,7 +245,7 @@ def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None
     if groups:
         notice(f"the split column puts {len(groups)} groups in two parts, so not all are unseen: {examples(groups)}")
     if "train" not in split.values():
-        raise ValueError(
+        raise InputError(
             "the table's split column leaves nothing to train on; mark rows as train, or remove the column"
         )
 

@@ -16,6 +16,7 @@ from .cells import (
 )
 from .columns import COLUMNS, Schema, Sheet, TableRow, column_key
 from .delimited import read_delimited
+from .errors import InputError
 from .ids import composed
 from .json_rows import is_json, read_json_rows
 from .statements import Statement, as_field, statements_in
@@ -88,14 +89,14 @@ def _read_sheet(
         sheet = read(text, path, Schema(names, needs=("subtype",)), notice)
     if sheet is None:
         opening = text.lstrip()[:60].split("\n")[0].strip()
-        raise ValueError(
+        raise InputError(
             f"{path}: no header with an id (or image) and a text (or caption) column; it starts {opening!r}. "
             "Name the columns, as in id,subtype,text or image,caption"
         )
 
     named = {index: repr(cell.strip()) for index, cell in enumerate(sheet.header) if cell.strip()}
     if group is not None and "group" not in sheet.columns:
-        raise ValueError(f"{path}: no column {group!r} to group by; name one of {', '.join(named.values())}")
+        raise InputError(f"{path}: no column {group!r} to group by; name one of {', '.join(named.values())}")
     unused = [name for index, name in named.items() if index not in sheet.columns.values()]
     if unused:
         notice(f"{path}: columns not used: {examples(unused)}")
@@ -115,14 +116,14 @@ def read_table(
     """
     sheet = _read_sheet(Path(path), notice, group, text_optional, columns)
     if not sheet.rows:
-        raise ValueError(f"{path}: no rows under the header; add one for each caption")
+        raise InputError(f"{path}: no rows under the header; add one for each caption")
 
     keyed_by_case = "id" not in sheet.columns and "image" not in sheet.columns
     for where, cells in sheet.rows:
         if keyed_by_case:
             cells["id"] = cells["case"]
         if not cells["id"] and not cells["image"]:
-            raise ValueError(f"{where}: the id or image name is empty; fill it in, or remove the row")
+            raise InputError(f"{where}: the id or image name is empty; fill it in, or remove the row")
         if "text" in sheet.columns:
             typed = cells["text"]
             cells["text"] = clean_caption(typed, where)
@@ -181,7 +182,7 @@ def one_row_a_slide(table: list[TableRow], path: Path | str, notice: Callable[[s
             slides[slide.id] = slide
             first_seen[slide.id] = where.rpartition(", ")[2]
         elif slide != slides[slide.id]:
-            raise ValueError(
+            raise InputError(
                 f"{where}: id {slide.id!r} is also on {first_seen[slide.id]}, and the rows differ; keep one"
             )
 

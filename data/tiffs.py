@@ -7,7 +7,8 @@ import io
 import math
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
-from .tiling import MICRONS_PER_INCH, OpenSlideScan, Scan
+from .tiling import MICRONS_PER_INCH, OpenSlideScan, Scan, SlideError
 
 Tags = dict[int, Any]  # a tag's number -> bytes, one number, or an array of several
 
@@ -63,7 +64,7 @@ CACHED_TILES = 16  # neighbouring patches share tiles
 def _read(file: BinaryIO, offset: int, dtype: np.dtype | str, count: int = 1) -> np.ndarray:
     length = np.dtype(dtype).itemsize * count
     if offset + length > os.fstat(file.fileno()).st_size:
-        raise ValueError("it points past its end")
+        raise SlideError("it points past its end")
     file.seek(offset)
     return np.frombuffer(file.read(length), dtype)
 
@@ -125,18 +126,25 @@ def _is_tiled_rgb(tags: Tags) -> bool:
     return is_rgb and tiff.TILEOFFSETS in tags
 
 
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    """Turn what a missing or senseless tag raises inside the block into one line about the file."""
+    try:
+        yield
+    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+        raise SlideError(f"{path}: a damaged TIFF pyramid ({error!r}); copy or export it again") from None
+
+
 def open_sub_pyramid(path: Path, first: Tags) -> Scan | None:
     """The pyramid under a file's first directory. None unless that has one, in tiles of 8-bit RGB."""
     if tiff.SUBIFD not in first or not _is_tiled_rgb(first):
         return None
-    try:
+    with _naming_damage(path):
         with open(path, "rb") as file:
             below = [_directory(file, offset) for offset in np.atleast_1d(first[tiff.SUBIFD]).tolist()]
         smaller = [tags for tags in below if _is_tiled_rgb(tags)]
         smaller.sort(key=lambda tags: tags[tiff.IMAGEWIDTH], reverse=True)
         return TiledTiff(path, [first, *smaller]) if smaller else None
-    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
-        raise ValueError(f"{path}: a damaged TIFF pyramid ({error!r}); copy or export it again") from None
 
 
 def _decode(data: bytes, level: Tags) -> Image.Image:
@@ -262,4 +270,5 @@ def with_own_pixels(scan: Scan) -> Scan:
         if not _is_tiled_rgb(tags) or tags.get(tiff.COMPRESSION) not in PLAIN_COMPRESSIONS:
             continue
         own |= {level: tags for level in scan.interpolated if scan.slide.level_dimensions[level] == size_of(tags)}
-    return OwnPixels(scan, own)
+    with _naming_damage(scan.path):
+        return OwnPixels(scan, own)

@@ -6,6 +6,7 @@ import string
 from collections import Counter, defaultdict
 
 from .cells import examples
+from .errors import InputError
 from .ids import Ids, stem
 
 HASH = re.compile("[0-9a-f]{6,}")
@@ -137,7 +138,7 @@ def _is_padded(number: str) -> bool:
 def guess_slides(folder: str, names: list[str], layout: str) -> list[str] | None:
     """Each patch's slide where no table knows it, or None if all are of one slide that has no other name.
 
-    Names that can be read in two ways raise ValueError, unless `layout` is "many".
+    Names that can be read in two ways raise InputError, unless `layout` is "many".
     """
     stems = [stem(name) for name in names]
     prefixes = [name.rpartition("_")[0] for name in stems]
@@ -174,7 +175,7 @@ def _slides_of_grid(folder: str, grid: list[re.Match[str]]) -> list[str] | None:
         return by_count
 
     few = "one slide (--layout one)" if is_one else f"{examples(sorted(set(by_place)))} (list them in --cases TABLE)"
-    raise ValueError(
+    raise InputError(
         f"{folder}: patches named like {grid[0].string} are either of {few} or of "
         f"{examples(sorted(set(by_count)))} (--layout many); give one of these flags"
     )

@@ -90,6 +90,14 @@ CLOSE_UP_SIDES = (24, 64)  # the range of a close-up's side, in a patch's pixels
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+class SlideError(ValueError):
+    """A slide that cannot be read or cut into patches. The message names it, the cause and the remedy."""
+
+
+class MissingOpenSlide(SlideError, ImportError):
+    """A slide that needs OpenSlide, or a later version of it."""
+
+
 def _local_mean(values: np.ndarray, radius: int) -> np.ndarray:
     """The mean of values from 0 to 255 over a square around each pixel."""
     image = Image.fromarray(values.round().astype(np.uint8))
@@ -360,11 +368,11 @@ def find_openslide() -> ModuleType | None:
 def open_file(path: Path) -> Scan:
     """Open a file with OpenSlide if it is a scanner's or a tiled TIFF, and else with Pillow."""
     if not os.path.getsize(path):
-        raise ValueError(f"{path}: the file is empty; copy it again")
+        raise SlideError(f"{path}: the file is empty; copy it again")
     openslide = find_openslide()
     suffix = path.suffix.lower()
     scanner_only = suffix in SLIDE_SUFFIXES and suffix not in (".tif", ".tiff")
-    needs_openslide = ImportError(f"{path}: slide files need OpenSlide; {INSTALL}")
+    needs_openslide = MissingOpenSlide(f"{path}: slide files need OpenSlide; {INSTALL}")
     if scanner_only and openslide is None:
         raise needs_openslide
 
@@ -377,23 +385,23 @@ def open_file(path: Path) -> Scan:
         remedy = "save it as a tiled TIFF (vips tiffsave IN OUT.tif --tile --pyramid)"
         if openslide is None:
             remedy += f" and {INSTALL}"
-        raise ValueError(f"{path}: over the limit of {limit:,} pixels for an ordinary image; {remedy}") from None
+        raise SlideError(f"{path}: over the limit of {limit:,} pixels for an ordinary image; {remedy}") from None
     except Exception as error:
         if openslide is None and suffix in SLIDE_SUFFIXES:  # a TIFF that OpenSlide may read, though Pillow cannot
             raise needs_openslide from None
-        raise ValueError(f"{path}: damaged, or not a slide or image ({error}); copy or export it again") from error
+        raise SlideError(f"{path}: damaged, or not a slide or image ({error}); copy or export it again") from error
 
 
 def _open_image(image: Image.Image, name: str) -> _Picture:
     """Work on an upright copy, so that the caller's image stays as it is."""
     if 0 in image.size:
-        raise ValueError(f"{name}: an empty image, of {image.width}x{image.height} pixels; check how it was cropped")
+        raise SlideError(f"{name}: an empty image, of {image.width}x{image.height} pixels; check how it was cropped")
     try:
         return _Picture(ImageOps.exif_transpose(image))
     except MemoryError:
         raise
     except Exception as error:  # Pillow decodes only now, and its decoders raise many kinds
-        raise ValueError(f"{name}: the image is closed, truncated or damaged ({error!r}); open it again") from None
+        raise SlideError(f"{name}: the image is closed, truncated or damaged ({error!r}); open it again") from None
 
 
 def _squashed(mpp_xy: Sequence[float]) -> bool:
@@ -485,11 +493,11 @@ class Slide:
         if not 0 < self.mpp < math.inf:
             self.close()
             if is_plausible(mpp_xy) and _squashed(mpp_xy):
-                raise ValueError(
+                raise SlideError(
                     f"{self.name}: its pixels are not square ({mpp_xy[0]:.3g} by {mpp_xy[1]:.3g} microns); "
                     "resize it to square pixels, or give --mpp to read it squashed"
                 )
-            raise ValueError(
+            raise SlideError(
                 f"{self.name}: records no plausible microns per pixel; give --mpp (0.5 for 20x, 0.25 for 40x)"
             )
 
@@ -504,7 +512,7 @@ class Slide:
         self.span: int = round(self._side_at_level * downsample)
         if self._side_at_level > MAX_REGION:
             self.close()
-            raise ValueError(
+            raise SlideError(
                 f"{self.name}: at {self.mpp:g} microns per pixel, a patch is {self.span:,} wide; check --mpp"
             )
 
@@ -519,7 +527,7 @@ class Slide:
         except MemoryError:
             raise
         except Exception as error:  # OpenSlide's, or whatever one of Pillow's decoders raises
-            raise ValueError(f"{self.name}: damaged near x={x}, y={y} ({error}); copy or scan it again") from None
+            raise SlideError(f"{self.name}: damaged near x={x}, y={y} ({error}); copy or scan it again") from None
 
     def _read_overview(self) -> Image.Image:
         """The whole slide at 1,000 to 2,000 pixels, where what was not scanned looks like glass. It is read once."""
@@ -564,7 +572,7 @@ class Slide:
         side = math.ceil(extent / self._source.downsamples[self._level])
         try:
             close_up = _opaque(self._region(int(left), int(top), self._level, (side, side)))
-        except ValueError:  # a damaged tile is named when its patch is read
+        except SlideError:  # a damaged tile is named when its patch is read
             return True
         cells = round(extent / pixel / TEXTURE_CELL)
         roughness = _roughness(close_up.resize((cells, cells), Image.Resampling.BOX))
@@ -632,7 +640,7 @@ class Slide:
         """int64 [n, 2]: x and y of the grid's patches that hold tissue, row by row."""
         places = self._survey.corners[self._survey.kept]
         if not len(places):
-            raise ValueError(
+            raise SlideError(
                 f"{self.name}: no H&E-stained tissue found, only glass, ink or another stain; "
                 "check the scan and its scale"
             )

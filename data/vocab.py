@@ -32,6 +32,10 @@ BRACKETS = {"-lrb- ": "(", " -rrb-": ")", "-lsb- ": "[", " -rsb-": "]", "-lcb- "
 CLITIC = re.compile(r" (?=(?:n't|'s|'re|'ve|'ll|'d|'m)(?: |$))")
 
 
+class VocabError(ValueError):
+    """Captions from which no vocabulary can be made."""
+
+
 def _refuse_string(value: object, argument: str, expected: str) -> None:
     """A string where a list is meant would be read letter by letter, with no error."""
     if isinstance(value, str):
@@ -77,7 +81,7 @@ class Vocab:
             counts.update(pieces(caption, written))
         kept = [word for word, count in counts.items() if count >= min_count]
         if not kept:
-            raise ValueError(f"no word occurs {min_count} times in the training captions; lower --min-count")
+            raise VocabError(f"no word occurs {min_count} times in the training captions; lower --min-count")
         kept.sort(key=lambda word: (-counts[word], word))
         return cls(SPECIAL + kept, written)
 

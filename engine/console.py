@@ -7,14 +7,14 @@ import sys
 import time
 from collections.abc import Callable
 
+from plaincap.data.errors import INPUT_ERRORS
+
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 CLEAR_LINE = "\r\x1b[K"
+COLUMNS = 100  # that a line of progress fits in
 
-# Throughout the project a user's mistake is one of these, and its message names the file, the cause and the remedy.
-USER_ERRORS = (ValueError, OSError, ImportError)
 
 # torch reports a lack of memory as a RuntimeError: on a GPU, on a CPU under Unix and Windows, and from C++ libraries.
-# nets/checkpoint.py has the same phrases, and a test keeps the two alike.
 NO_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
 
 
@@ -73,10 +73,11 @@ class Progress:
         self.shown = now
 
         rate = (done - self.first) / (now - self.start)
-        line = f"{printable(text)} | {done:,} | {rate:.1f} {self.unit}/s"
+        figures = f" | {done:,} | {rate:.1f} {self.unit}/s"
         if self.total:
             left = duration((self.total - done) / rate)
-            line = f"{printable(text)} | {done / self.total:.0%} | {rate:.1f} {self.unit}/s | {left} left"
+            figures = f" | {done / self.total:.0%} | {rate:.1f} {self.unit}/s | {left} left"
+        line = printable(text)[: COLUMNS - len(figures)] + figures
         if on_terminal:
             print(CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
         else:
@@ -99,8 +100,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def guarded(job: Callable[[], int], memory_advice: str = "") -> int:
-    """Run a script's body and return its exit code. Set PLAINCAP_DEBUG=1 to see an error's traceback as well."""
+def guarded(job: Callable[[], int], memory_advice: str = "", mistakes: tuple[type, ...] = INPUT_ERRORS) -> int:
+    """Run a script's body and return its exit code.
+
+    A user's mistake is one line, unless PLAINCAP_DEBUG=1 is set. Any other exception keeps its traceback.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a caption may hold letters that the terminal lacks
     try:
@@ -117,7 +121,7 @@ def guarded(job: Callable[[], int], memory_advice: str = "") -> int:
         if isinstance(error, FloatingPointError):  # a run that diverged
             say(f"error: {error}")
             return 1
-        if isinstance(error, USER_ERRORS):
+        if isinstance(error, mistakes):
             say(f"error: {error}")
             return 2
-        raise  # a bug of ours
+        raise

@@ -1,7 +1,14 @@
-"""Where the work runs: device, precision, the ranks that torchrun starts, and threads that read ahead."""
+"""Where the work runs: the device, its precision, and the ranks that torchrun starts."""
 
 import math
 import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,14 +17,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .console import guarded
-from .gpus import pick_device
-from .lifeline import Lifeline
+from plaincap.data.errors import INPUT_ERRORS, InputError
+from plaincap.nets.weights import WeightsError
+
+from .console import guarded, is_out_of_memory, say
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -187,7 +195,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision in PRECISIONS:
         return PRECISIONS[precision]
     if precision != "auto":
-        raise ValueError(f"--precision {precision}: choose auto, {', '.join(PRECISIONS)}")
+        raise InputError(f"--precision {precision}: choose auto, {', '.join(PRECISIONS)}")
     if device.type != "cuda":
         return torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
@@ -229,15 +237,182 @@ def run_in_world(job: Callable[[World], int | None], device_name: str, precision
 
     One of several ranks does not return from a failure. It says why and ends its process, and the others follow.
     """
-    lifeline = Lifeline()
+    watcher = RankWatcher()
 
     def body() -> int:
         with start_world(device_name, precision) as world:
             if world.size == 1:
                 return job(world) or 0
-            lifeline.hold()
+            watcher.start()
             code = job(world) or 0
-            lifeline.release()
+            watcher.finish()
             return code
 
-    return lifeline.run(lambda: guarded(body, memory_advice))
+    return watcher.run(lambda: guarded(body, memory_advice, (*INPUT_ERRORS, WeightsError)))
+
+
+# Which device --device stands for. A GPU that torch cannot use stops the job, with the wheel to install.
+
+OLDER_CUDA = "cu126"  # torch's wheel for older drivers, and for GPUs from Maxwell to Hopper
+NEWER_CUDA = "cu130"  # and for those from Turing on
+
+
+def _torch_wheel(cuda: str) -> str:
+    index = f"https://download.pytorch.org/whl/{cuda}"
+    return f'run pip install --force-reinstall "torch<2.15" torchvision --index-url {index}, or give --device cpu'
+
+
+def _has_cuda() -> bool:
+    """Whether torch can use an NVIDIA GPU. One that it cannot use raises, as the CPU would take days in its place."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+
+    # torch warns of an old driver only once in a process, but counts the GPUs by another way.
+    causes = [str(one.message).split(". ")[0] for one in warned if "CUDA" in str(one.message)]
+    if causes or torch.cuda.device_count():
+        cause = causes[0] if causes else "the NVIDIA driver is too old for it, or broken"
+        raise InputError(
+            f"torch's CUDA {torch.version.cuda} build cannot use this machine's GPU ({cause}); "
+            f"update the driver, or {_torch_wheel(OLDER_CUDA)}"
+        )
+    is_cpu_build = torch.version.cuda is None and torch.version.hip is None
+    if is_cpu_build and shutil.which("nvidia-smi"):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+        if listed.stdout.startswith("GPU"):
+            raise InputError(f"this machine has an NVIDIA GPU, but torch is a CPU build; {_torch_wheel(OLDER_CUDA)}")
+    return False
+
+
+def _check_kernels(device: torch.device) -> None:
+    """A build has kernels for some generations of GPU. On another, the first operation fails: "no kernel image"."""
+    try:
+        torch.ones(1, device=device).add(1).cpu()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        other_build = NEWER_CUDA if str(torch.version.cuda).startswith("12") else OLDER_CUDA
+        raise InputError(
+            f"torch's CUDA {torch.version.cuda} build cannot run on this GPU ({cause}); {_torch_wheel(other_build)}"
+        ) from None
+
+
+def _best_device() -> str:
+    if _has_cuda():
+        return "cuda"
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # ranks cannot share Apple's GPU
+    if torch.mps.is_available() and alone:
+        return "mps"
+    return "cpu"
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = _best_device()
+    kind, _, number = name.partition(":")
+    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available())}
+    if kind not in found or (number and not number.isdecimal()):
+        raise InputError(f"--device {name}: choose auto, cpu, cuda, cuda:N or mps")
+
+    if kind == "cuda" and not _has_cuda():
+        found[kind] = 0
+
+    # Unless a GPU is named, each of a machine's ranks takes its own.
+    default_index = int(os.environ.get("LOCAL_RANK", 0)) if kind == "cuda" else 0
+    index = int(number or default_index)
+    if index >= found[kind]:
+        raise InputError(f"--device {name}: torch finds {found[kind]} such devices; use --device cpu or fewer ranks")
+    if kind != "cuda":
+        return torch.device(kind)
+    _check_kernels(torch.device(kind, index))
+    return torch.device(kind, index)
+
+
+# Ending a job in which one rank has failed
+
+LONGEST_JOB = timedelta(days=365)
+GRACE = 5  # seconds for a rank to close its files, or to print an error of its own, once another is gone
+BLAME_WAIT = 1  # seconds to learn that an exception is only the echo of another rank's end
+ANOTHER_RANK = "error: another rank has failed or was killed, so this one stops; the same command resumes"
+
+
+class RankWatcher:
+    """When one rank fails, the whole job ends at once.
+
+    Under NCCL a rank can wait on its GPU for a dead one until the time-out, and torchrun stops only the ranks of its
+    own machine. So threads wait for a last message: rank 0's from each of the others, and theirs from rank 0. It
+    travels between CPUs, and the wait fails as soon as the other process is gone.
+    """
+
+    def __init__(self) -> None:
+        self.watching = False
+        self.broken = threading.Event()
+        self.watchers: dict[int, threading.Thread] = {}  # by the rank that each watches
+
+    def start(self) -> None:
+        """All ranks call this together, once they have met."""
+        self.group: Any = dist.new_group(backend="gloo", timeout=LONGEST_JOB)
+        watched = range(1, dist.get_world_size()) if dist.get_rank() == 0 else [0]
+        for rank in watched:
+            self.watchers[rank] = threading.Thread(target=self._watch, args=(rank,), daemon=True)
+            self.watchers[rank].start()
+        self.watching = True
+
+    def finish(self) -> None:
+        """This rank has finished. It waits until those that it watches have too."""
+        for rank in self.watchers:
+            dist.send(torch.zeros(1), rank, group=self.group)
+        for watcher in self.watchers.values():
+            watcher.join()
+        self.watching = False
+
+    def run(self, job: Callable[[], int]) -> int:
+        """The job's exit code. If the job ends before `finish`, it has failed, and the process ends here."""
+        try:
+            code = job()
+        except BaseException as error:
+            if not self.watching:
+                raise
+            code = self._report(error)
+        if self.watching:
+            _leave(code)
+        return code
+
+    def _report(self, error: BaseException) -> int:
+        """Say what Python would say of an uncaught exception, and return the exit code."""
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            return error.code
+        is_echo = _is_from_a_connection(error) and self.broken.wait(BLAME_WAIT)
+        if is_echo and not os.environ.get("PLAINCAP_DEBUG"):
+            say(ANOTHER_RANK)
+        else:
+            traceback.print_exception(error)
+        return 1
+
+    def _watch(self, rank: int) -> None:
+        try:
+            dist.recv(torch.zeros(1), rank, group=self.group)
+        except RuntimeError:
+            if self.broken.is_set():  # another watcher is already ending the process
+                return
+            self.broken.set()
+            time.sleep(GRACE)
+            say(ANOTHER_RANK)
+            _leave(1)
+
+
+def _is_from_a_connection(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any(library in str(error).lower() for library in ("gloo", "nccl"))
+
+
+def _leave(code: int) -> NoReturn:
+    """End the process without Python's clean-up, in which NCCL may wait for the other ranks."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)

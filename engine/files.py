@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from plaincap.data.errors import InputError
+
 SAMPLED_FILES = 500  # content_digest looks into about this many files,
 SAMPLED_BYTES = 4096  # and reads this much of each
 
@@ -40,6 +42,10 @@ def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda file: file.write(text.encode(errors="backslashreplace")))
 
 
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
 def read_json(path: Path) -> Any:
     """One of our own side files, or {} if it is not there."""
     if not path.exists():
@@ -47,7 +53,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
-        raise ValueError(f"{path}: cut off or damaged; restore it, or delete it") from error
+        raise InputError(f"{path}: cut off or damaged; restore it, or delete it") from error
 
 
 @contextmanager

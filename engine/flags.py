@@ -2,11 +2,14 @@
 
 import argparse
 import math
+import shlex
+import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from .console import notice, printable
+from .console import COLUMNS, notice, printable
 
 PRESETS = ("paper", "fast", "demo")
 UNUSED = "unused"  # what run.json records for a flag that cannot take effect
@@ -60,6 +63,11 @@ def column_names(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def changed(args: argparse.Namespace, **values: Any) -> argparse.Namespace:
+    """A copy with these values."""
+    return argparse.Namespace(**vars(args) | values)
+
+
 def split_seed(args: argparse.Namespace) -> int:
     """--split-seed, or else --seed."""
     return args.seed if args.split_seed is None else args.split_seed
@@ -92,7 +100,7 @@ class Flag(NamedTuple):
 
 
 class TrainingParser(Parser):
-    """The flags that both trainers have. Each belongs to one part of the run's settings; see run.open_run."""
+    """The flags that both trainers have. Each belongs to one part of the run's settings; see run_folder.open_run."""
 
     # --help lists these first, beside --data, whatever their part.
     EVERYDAY = ("--files", "--images", "--weights", "--init", "--group", "--folds", "--epochs", "--batch", "--seed")
@@ -111,7 +119,7 @@ class TrainingParser(Parser):
         self.given: set[str] = set()  # the flags that the user typed
         self.unused: set[str] = set()
         self.preset_is_open = False  # there is --data but no --preset, so an --init file may choose one
-        self.initial: dict[str, Any] | None = None  # what run.json records of that file; see initial.py
+        self.typed = ""  # the command line, without the script's name
 
         self.add_argument("--data", type=Path, metavar="DIR", help=data_help)
         self.add_argument("--out", type=Path, metavar="DIR", help=f"run folder (runs/{kind}, or runs/{kind}-demo)")
@@ -164,37 +172,44 @@ class TrainingParser(Parser):
         # The preset fills in the rest.
         self.given = {name for name in self.flags if getattr(args, name) is not None}
         self.unused = set()
-        self.initial = None
-        self.use_preset(args, args.preset)
+        self.typed = shlex.join(sys.argv[1:] if argv is None else argv)
+        args = changed(self.with_preset(args, args.preset), initial=None)  # see fine_tune.follow_init
         if args.width % (2 * args.heads) and not args.init:
             self.error(f"--width {args.width} must be a multiple of twice --heads {args.heads}")
         return args
 
-    def use_preset(self, args: argparse.Namespace, preset: str) -> None:
-        """Give each flag that was not typed its default in this preset."""
-        args.preset = preset
-        for name in self.flags.keys() - self.given:
-            setattr(args, name, self.default_in(preset, name))
+    def defaults(self, preset: str) -> dict[str, Any]:
+        return {name: flag.defaults[self.presets.index(preset)] for name, flag in self.flags.items()}
 
-    def default_in(self, preset: str, name: str) -> Any:
-        return self.flags[name].defaults[self.presets.index(preset)]
+    def with_preset(self, args: argparse.Namespace, preset: str) -> argparse.Namespace:
+        """Each flag that was not typed has its default in this preset."""
+        untyped = {name: value for name, value in self.defaults(preset).items() if name not in self.given}
+        return changed(args, preset=preset, **untyped)
 
-    def suit(self, args: argparse.Namespace, earlier: dict[str, Any], defaults: dict[str, Any]) -> str:
-        """Defaults that depend on the data or the GPUs, for flags that were not typed. Returns the changes, as flags.
+    def announce(self, args: argparse.Namespace) -> None:
+        """How a run begins, so that its log tells what was run."""
+        text = f"preset {args.preset}, with {self.typed or 'no flags'}"
+        for line in textwrap.wrap(
+            text, COLUMNS, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        ):
+            notice(line)
+
+    def suit(
+        self, args: argparse.Namespace, earlier: dict[str, Any], defaults: dict[str, Any], why: str
+    ) -> argparse.Namespace:
+        """With defaults that depend on the data or the GPUs, for flags that were not typed. It says which, and `why`.
 
         `earlier` is the run.json of a run that has begun, which keeps the values that it had.
         """
-        changes = []
-        for name, value in defaults.items():
-            if name in self.given:
-                continue
-            if earlier:
-                recorded = earlier[self.flags[name].part].get(name, UNUSED)
-                value = getattr(args, name) if recorded == UNUSED else recorded
-            elif value != getattr(args, name):
-                changes.append(f"{as_flag(name)} {value:g}")
-            setattr(args, name, value)
-        return " ".join(changes)
+        values = {name: value for name, value in defaults.items() if name not in self.given}
+        if earlier:
+            recorded = {name: earlier[self.flags[name].part].get(name, UNUSED) for name in values}
+            return changed(args, **{name: value for name, value in recorded.items() if value != UNUSED})
+
+        changes = [f"{as_flag(name)} {value:g}" for name, value in values.items() if value != getattr(args, name)]
+        if changes:
+            notice(f"{why}: {' '.join(changes)}")
+        return changed(args, **values)
 
     def set_aside(self, names: Sequence[str], why: str) -> None:
         """These flags cannot take effect in this run. Name those that were typed, and record the value of none."""
@@ -209,6 +224,6 @@ class TrainingParser(Parser):
         for name, flag in self.flags.items():
             parts[flag.part][name] = UNUSED if name in self.unused else getattr(args, name)
         parts["fixed"]["data"] = data_digest
-        if self.initial:
-            parts["init"] = self.initial
+        if args.initial:
+            parts["init"] = args.initial
         return parts

@@ -1,21 +1,25 @@
-"""Which reference each prediction is scored against, by the rule for ids that training and captioning use."""
+"""score.py's two files as items to score: each prediction with its reference, by training's rule for ids."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from plaincap.data.cases import cases_of
-from plaincap.data.cells import examples
+from plaincap.data.cells import examples, fold
+from plaincap.data.errors import InputError
 from plaincap.data.ids import Closeness, Ids, Match
 from plaincap.data.images import is_image
 from plaincap.data.predictions import SavedResult, read_predictions, read_results
 from plaincap.data.references import Reference
 from plaincap.data.tables import SlideRow
+from plaincap.metrics.clinical import Prediction
+from plaincap.metrics.scores import count_groups, group_numbers
 
 from .console import notice
-from .results import refuse_unfinished
+from .infer.output import refuse_unfinished
+from .scoring import Item, unit_of
 
 MISSING = SavedResult(None, "error")  # stands in for a prediction that the file lacks
 
@@ -91,11 +95,11 @@ def _one_each(predictions: dict[str, SavedResult], matches: dict[str, Match], pa
         if same_caption and predictions[first].subtype == predictions[name].subtype:
             continue
         if match.closeness == Closeness.PART:  # no slide's caption is the case's, and a report must not count twice
-            raise ValueError(
+            raise InputError(
                 f"{path}: {first} and {name} are slides of {match.id}, which has one report, with two answers; "
                 "caption each case as a whole, with caption.py --cases TABLE"
             )
-        raise ValueError(f"{path}: {name} is a second, different prediction for {match.id}; keep one")
+        raise InputError(f"{path}: {name} is a second, different prediction for {match.id}; keep one")
     return {key: predictions[name] for key, name in first_name.items()}
 
 
@@ -110,7 +114,7 @@ def pair_results(path: Path, references: dict[str, Reference], split: str | None
     wanted = [key for key, reference in references.items() if split is None or reference.split == split]
     if paired.keys().isdisjoint(wanted):
         which = f"{split} references" if split else "references"
-        raise ValueError(
+        raise InputError(
             f"{path}: no id is among the {which}: its ids look like {next(iter(predictions))!r} "
             f"and theirs like {wanted[0]!r}; name the references that these belong to"
         )
@@ -139,3 +143,84 @@ def pair_results(path: Path, references: dict[str, Reference], split: str | None
         trained_on = [key for key in scored if references[key].split == "train" and not results[key].cross_validated]
         report("scored, but in the training split", trained_on)
     return PairedResults(results, amiss=bool(unknown or failed))
+
+
+def labelled_ids(results: Mapping[str, SavedResult], references: Mapping[str, Reference], path: Path) -> list[str]:
+    """The slides whose diagnosis is scored: none unless both sides have subtypes. `path` is the results' file."""
+    labelled = [key for key in results if references[key].subtype]
+    if not any(results[key].subtype for key in labelled):
+        textless = [key for key in labelled if not references[key].captions]
+        if textless:
+            notice(f"{path}: it has no subtypes, so the slides that have no text are left out: {some(textless)}")
+        return []
+
+    unlabelled = [key for key in results if not references[key].subtype]
+    if unlabelled:
+        notice(f"slides with no true subtype, left out of the clinical figures: {some(unlabelled)}")
+    return labelled
+
+
+def items_of(results: Mapping[str, SavedResult], references: Mapping[str, Reference], path: Path) -> list[Item]:
+    """One for each of these references. `path` is the results' file."""
+    truth = [reference.subtype for reference in references.values() if reference.subtype]
+    predictions = predictions_of([results[key] for key in references], truth, path)
+
+    items = []
+    for (key, reference), prediction in zip(references.items(), predictions, strict=True):
+        row = replace(reference.row or SlideRow(key, " ".join(reference.captions)), id=key, subtype=reference.subtype)
+        items.append(Item(row, reference.captions, results[key].lines, prediction, unit_of(reference)))
+    return items
+
+
+def predictions_of(results: Sequence[SavedResult], truth: Sequence[str], path: Path) -> list[Prediction]:
+    """The results, with each subtype spelled as in `truth` where the two differ only in case or spacing."""
+    spellings = {fold(subtype): subtype for subtype in truth}
+    respelled = set()
+
+    def spell(subtype: str) -> str:
+        usual = spellings.setdefault(fold(subtype), subtype)
+        if usual != subtype:
+            respelled.add(f"{subtype!r} as {usual!r}")
+        return usual
+
+    predictions = [_prediction(result, spell) for result in results]
+    if respelled:
+        notice(f"{path}: subtypes that are spelled otherwise are read alike: {examples(sorted(respelled))}")
+    return predictions
+
+
+def _prediction(result: SavedResult, spell: Callable[[str], str]) -> Prediction:
+    if result.subtype is None:
+        return Prediction(None, status=result.status)
+
+    # A model that has two spellings of one subtype shares its probability between them.
+    probabilities: dict[str, float] = defaultdict(float)
+    for subtype, probability in (result.probabilities or {}).items():
+        name = spell(subtype)
+        probabilities[name] = min(probabilities[name] + probability, 1.0)
+    return Prediction(spell(result.subtype), dict(probabilities) or None, result.status)
+
+
+def resampled_by(references: Sequence[Reference], group: str | None) -> str | None:
+    """In words, the columns that keep these items together in the bootstrap. None if each is drawn alone.
+
+    `group` is the name of the column that filled each reference's `group`.
+    """
+    units = [unit_of(reference) for reference in references]
+    if count_groups(group_numbers(units, len(units))) == len(units):
+        return None
+    used = {unit.split()[0] for unit in units if unit}  # a unit is its kind, then its name
+    names = {"group": group, "patient": "patient", "case": "case"}
+    return ", else ".join(str(name) for kind, name in names.items() if kind in used)
+
+
+def resampling_notice(references: Sequence[Reference], group: str | None) -> str:
+    """What the intervals and comparisons of these items draw."""
+    units = [unit_of(reference) for reference in references]
+    columns = resampled_by(references, group)
+    if columns:
+        groups = count_groups(group_numbers(units, len(units)))
+        return f"the bootstrap resamples the {len(units)} items by {columns}, in {groups} groups"
+    if len(units) > 1 and len(set(units)) == 1 and units[0]:
+        return f"the bootstrap resamples single items, and holds only for the {units[0]} that all of them share"
+    return "the bootstrap resamples single items"

@@ -1,19 +1,25 @@
-"""Captioners that repeat a training caption, and the table that sets a model beside them."""
+"""Captioners that repeat a training caption, and the signs that a model does no better."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from .resampling import Groups
-from .scores import Scores, evaluate, intervals
+from .negation import words_of
 from .tokenizer import tokenize
-from .wordings import majority, words_of
 
 HANGING = {"a", "an", "the", "of", "with", "and"}  # a caption that ends on one of these is unfinished
-NOT_PRINTED = ("BLEU_1", "BLEU_2", "BLEU_3")  # left out of the printed table, to keep it narrow
 TYPICAL_SAMPLE = 20_000  # of more captions than this, an even sample shows what is typical
+
+# The systems' names in scores.json
+MODEL = "model"
+COMMONEST = "commonest caption"
+COMMONEST_OF_SUBTYPE = "commonest of the true subtype"
+TYPICAL = "typical caption"
+TYPICAL_OF_SUBTYPE = "typical of the true subtype"
+NEAREST = "nearest training slide"
+HANDFUL = 5  # of distinct captions
 
 
 class Habits(TypedDict):
@@ -126,66 +132,30 @@ def exact_share(candidates: Sequence[str], references: Sequence[Sequence[str]]) 
     return exact / len(candidates)
 
 
-def scoreboard(
-    systems: dict[str, list[str]],
-    references: list[list[str]],
-    train_captions: list[str],
-    notice: Callable[[str], None],
-    groups: Groups | None = None,
-) -> dict[str, SystemScores]:
-    """For each system's raw captions: its scores, their 95% intervals and its habits, ready for JSON."""
-    training = distinct_tokens(train_captions)
-    board: dict[str, SystemScores] = {}
-    notices = []
-    scored: dict[tuple[str, ...], Scores] = {}
-    for name, candidates in systems.items():
-        # Two baselines often give the same captions, which are then scored once.
-        key = tuple(candidates)
-        if key not in scored:
-            scored[key] = evaluate(candidates, references)
-        scores = scored[key]
-        notices = scores.notices  # the same for every system, so they are shown once
-        board[name] = {
-            "scores": scores.corpus,
-            "intervals": {metric: list(interval) for metric, interval in intervals(scores, groups=groups).items()},
-            **habits_given(candidates, training),
-            "exact": exact_share(candidates, references),
-        }
-    for text in notices:
-        notice(text)
-    return board
+def majority(counts: Counter[str]) -> str:
+    """The commonest key, and the first in the alphabet on ties."""
+    return min(counts, key=lambda key: (-counts[key], key))
 
 
-def format_cells(system: SystemScores) -> dict[str, str]:
-    """One system's cells in the printed table, by column."""
-    cells = {}
-    for metric, (low, high) in system["intervals"].items():
-        if metric not in NOT_PRINTED:
-            cells[metric] = f"{system['scores'][metric]:.3f} ±{(high - low) / 2:.3f}"
-    cells["exact"] = f"{system['exact']:.0%}"
-    cells["distinct"] = str(system["distinct_captions"])
-    cells["copied"] = f"{system['copied_from_training']:.0%}"
-    if "diagnosis_accuracy" in system:
-        cells["diagnosis"] = f"{system['diagnosis_accuracy']:.1%}"
-    return cells
+def fixed_captions(training: Sequence[str], count: int) -> dict[str, list[str]]:
+    """The baselines that give each of `count` items the same caption."""
+    return {TYPICAL: [typical(training)] * count, COMMONEST: [commonest(training)] * count}
 
 
-def format_scoreboard(board: dict[str, SystemScores]) -> str:
-    """One line a system, with ± half the width of the 95% interval."""
-    rows = {name: format_cells(system) for name, system in board.items()}
+def blindness(systems: Mapping[str, Any], items: int) -> str | None:
+    """The sign, if any, that the model ignores the image. `systems` is a scoreboard over this many items."""
+    model = systems[MODEL]
+    score = model["scores"]["CIDEr_D"]
+    fixed = [systems[name]["scores"]["CIDEr_D"] for name in (COMMONEST, TYPICAL) if name in systems]
+    if fixed and score <= max(fixed):
+        return f"it does no better than one fixed caption (CIDEr-D {score:.3f} against {max(fixed):.3f})"
 
-    # The table has every column that any system has.
-    columns: list[str] = []
-    for cells in rows.values():
-        columns += [column for column in cells if column not in columns]
-    table = [["", *columns]]
-    for name, cells in rows.items():
-        table.append([name] + [cells.get(column, "-") for column in columns])
+    distinct = model["distinct_captions"]
+    if distinct == 1 and items > 1:
+        return "it gives every item the same caption"
 
-    # Names are aligned on the left, and figures on the right.
-    widths = [max(len(row[i]) for row in table) for i in range(1 + len(columns))]
-    lines = []
-    for row in table:
-        figures = [row[i].rjust(widths[i]) for i in range(1, len(row))]
-        lines.append("  ".join([row[0].ljust(widths[0]), *figures]))
-    return "\n".join(lines)
+    # A few captions are all that a few diagnoses need, so long as they are mostly the right ones.
+    mostly_right = model.get("diagnosis_accuracy", model["exact"]) > 0.5
+    if distinct <= min(HANDFUL, items / 2) and not mostly_right:
+        return f"it has only {distinct} distinct captions for {items} items"
+    return None

@@ -13,17 +13,124 @@
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from .diagnosis import Confusion, confusion_matrix
-from .figures import Calibration, Figure, auroc, macro, share
-from .resampling import RESAMPLES, Groups, count_groups, group_numbers, share_interval, student_for, times_drawn
-from .scores import Comparison, Statistic, resampled
+from .scores import (
+    LEVEL,
+    RESAMPLES,
+    Comparison,
+    Groups,
+    Statistic,
+    count_groups,
+    group_numbers,
+    mean_interval,
+    resampled,
+    share_interval,
+    student_for,
+    times_drawn,
+)
+
+# The formulas. Each scores many bootstrap draws at once: `times` is [draws, slides], how often each slide is in each
+# draw, and a row of ones is the cohort itself. A figure is NaN on a draw that lacks the slides which it needs.
+
+BINS = 10  # of confidence, of equal width, for the calibration error
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A figure from 0 to 1."""
+
+    formula: Callable[[np.ndarray], np.ndarray]  # times -> [draws]
+    weights: np.ndarray  # [slides]: how much each counts in it
+
+
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """NaN where the denominator is 0."""
+    return numerator / np.where(denominator > 0, denominator, np.nan)
+
+
+def share(hits: np.ndarray, among: np.ndarray) -> Figure:
+    """The share of hits among some of the slides. Both are [slides] masks."""
+    counts = np.stack([hits & among, among], axis=1).astype(float)
+
+    def formula(times: np.ndarray) -> np.ndarray:
+        sums = times @ counts
+        return ratio(sums[:, 0], sums[:, 1])
+
+    return Figure(formula, counts[:, 1])
+
+
+def auroc(scores: np.ndarray, positive: np.ndarray) -> Figure:
+    """The chance that a positive slide has a higher score than a negative one. A tie counts half."""
+    positives = np.flatnonzero(positive)
+    negatives = np.flatnonzero(~positive)
+
+    # Sort the negatives once, and find where each positive falls among them.
+    negatives = negatives[scores[negatives].argsort()]
+    below = np.searchsorted(scores[negatives], scores[positives], side="left")
+    below_or_tied = np.searchsorted(scores[negatives], scores[positives], side="right")
+
+    def formula(times: np.ndarray) -> np.ndarray:
+        # lowest[:, k] is how many slides a draw has of the k lowest negatives.
+        lowest = np.zeros((len(times), len(negatives) + 1))
+        np.cumsum(times.take(negatives, axis=1), axis=1, out=lowest[:, 1:])
+        beaten = (lowest[:, below] + lowest[:, below_or_tied]) / 2
+        drawn = times[:, positives]
+        return ratio((drawn * beaten).sum(axis=1), drawn.sum(axis=1) * lowest[:, -1])
+
+    # Each side carries half of the figure, however few slides it has.
+    weights = np.where(positive, len(negatives), len(positives)).astype(float)
+    return Figure(formula, weights)
+
+
+def macro(figures: list[Figure]) -> Figure:
+    """The mean of the figures, of one class each. A draw's mean is over the classes that it holds."""
+
+    def formula(times: np.ndarray) -> np.ndarray:
+        values = np.array([figure.formula(times) for figure in figures])
+        return ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
+
+    weights = np.zeros(len(figures[0].weights))
+    for figure in figures:
+        if figure.weights.any():
+            weights += figure.weights / figure.weights.sum()
+    return Figure(formula, weights)
+
+
+class Calibration:
+    """The expected calibration error: the gap between confidence and accuracy, averaged over bins of confidence."""
+
+    def __init__(self, confidence: np.ndarray, right: np.ndarray, among: np.ndarray) -> None:
+        inner_edges = np.linspace(0, 1, BINS + 1)[1:-1]
+        bins = np.searchsorted(inner_edges, confidence)  # a bin holds its upper edge
+        self.weights = among.astype(float)
+        self.slide_gaps = np.eye(BINS)[bins] * ((right - confidence) * among)[:, None]  # [slides, BINS]
+        self.cohort_gaps = self.gaps(np.ones((1, len(among))))
+        self.error = float(abs(self.cohort_gaps).sum())
+
+    def gaps(self, times: np.ndarray) -> np.ndarray:
+        """[draws, BINS]: each bin's accuracy minus its confidence, times its share of the slides."""
+        return ratio(times @ self.slide_gaps, (times @ self.weights)[:, None])
+
+    def interval(self, gaps: np.ndarray, numbers: np.ndarray) -> tuple[float, float]:
+        """The 95% interval, from the draws' gaps."""
+        gaps = gaps[np.isfinite(gaps).all(axis=1)]
+        student = student_for(numbers, self.weights)
+        _, high = student.interval(self.error, student.standard_error(abs(gaps).sum(axis=1)))
+
+        # Chance gives even a calibrated model some gap in every bin, so the figure errs upwards. The lower end allows
+        # for all the gaps that chance could have made.
+        by_chance = np.quantile(abs(gaps - self.cohort_gaps).sum(axis=1), LEVEL)
+        return max(self.error - float(by_chance), 0.0), min(high, 1.0)
+
+
+# The figures of a study
 
 FAILED = "(failed)"  # the confusion matrix's label for a failed prediction
 ROUNDING = 1e-4  # how far above 1 a probability may be
@@ -43,6 +150,27 @@ class Prediction:
     @property
     def failed(self) -> bool:
         return not self.subtype or self.status == "error"
+
+
+class Confusion(TypedDict):
+    """counts[i][j] is the number of slides of subtype labels[i] that the head calls labels[j]."""
+
+    labels: list[str]
+    counts: list[list[int]]
+
+
+class SlideScores(TypedDict):
+    """The entry "slides" in scores.json."""
+
+    diagnosis_accuracy: float  # how often the caption states the true subtype
+    diagnosis_interval: list[float]  # its 95% interval
+    rule_accuracy_on_references: float  # how often the reference does, which tests the rule itself
+
+    # Only for a model with a head
+    head_accuracy: NotRequired[float]
+    head_balanced_accuracy: NotRequired[float]  # the mean recall of the true subtypes
+    head_caption_disagreement: NotRequired[float]  # how often the caption does not state the head's subtype
+    confusion: NotRequired[Confusion]
 
 
 class ClassScores(TypedDict):
@@ -269,3 +397,48 @@ def compare_accuracy(
     low, high = student.interval(difference, error)
     interval = (max(low, -1.0), min(high, 1.0))
     return Comparison(difference=difference, interval=interval, p=student.p_value(difference, error))
+
+
+def agreement(predicted: Sequence[str | None], truth: Sequence[str]) -> np.ndarray:
+    """For each slide, whether the two subtypes are the same."""
+    return np.array([one == other for one, other in zip(predicted, truth, strict=True)])
+
+
+def balanced_accuracy(predicted: Sequence[str], truth: Sequence[str]) -> float:
+    """The mean recall of the subtypes that occur in `truth`."""
+    pairs = Counter(zip(truth, predicted, strict=True))
+    recalls = [pairs[subtype, subtype] / slides for subtype, slides in sorted(Counter(truth).items())]
+    return float(np.mean(recalls))
+
+
+def confusion_matrix(predicted: Sequence[str], truth: Sequence[str]) -> Confusion:
+    """Rows are the true subtypes, and columns the predicted ones."""
+    labels = sorted({*truth, *predicted})
+    pairs = Counter(zip(truth, predicted, strict=True))
+    counts = [[pairs[row, column] for column in labels] for row in labels]
+    return Confusion(labels=labels, counts=counts)
+
+
+def stated_scores(
+    in_captions: Sequence[str | None],
+    in_references: Sequence[str | None],
+    truth: Sequence[str],
+    head: Sequence[str] | None,
+    groups: Groups | None = None,
+) -> SlideScores:
+    """Accuracy of the subtypes that captions state and, given its predictions, of the head. Stating none is wrong."""
+    right = agreement(in_captions, truth)
+    scores = SlideScores(
+        diagnosis_accuracy=float(right.mean()),
+        diagnosis_interval=list(mean_interval(right, groups=groups)),
+        rule_accuracy_on_references=float(agreement(in_references, truth).mean()),
+    )
+    if head is None:
+        return scores
+
+    disagreement = ~agreement(in_captions, head)
+    scores["head_accuracy"] = float(agreement(head, truth).mean())
+    scores["head_balanced_accuracy"] = balanced_accuracy(head, truth)
+    scores["head_caption_disagreement"] = float(disagreement.mean())
+    scores["confusion"] = confusion_matrix(head, truth)
+    return scores

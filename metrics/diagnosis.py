@@ -1,56 +1,529 @@
-"""Which diagnosis a caption states, and how often it is right. N-gram scores barely notice a reversed grade.
+"""The diagnosis classifier: which subtype a caption states. N-gram scores barely notice a reversed grade.
 
-The rule that reads a caption is learned from the training captions and their subtypes. It has two steps:
+Its `rule` is learnt from the training captions and their subtypes, and has two steps:
 
-1. If the caption names a subtype outright and does not deny it, that is the answer (mentions.py).
-2. Otherwise a linear classifier weighs the caption's words, and answers if they are evidence enough (terms.py).
-
-The head is the model's subtype classifier, which predicts a subtype without writing a caption.
+1. A mention is a place where a subtype's name stands. One that is not denied is accepted if its score is over 0, and
+   the last is the caption's conclusion. The training table changes the scores by the words around a mention, and so
+   teaches its own ways to deny a diagnosis or to rank two, in any language.
+2. Without a mention, a linear classifier weighs the caption's terms: words, or pairs of words, that tell one subtype
+   from the others, such as "ductal" or "renal cell". Only a few are kept for each subtype: with more, it learns each
+   hospital's template in place of the diagnosis.
 """
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+import sys
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from .examples import Example, examples_of
-from .mentions import learn_names, named_subtype
-from .negation import Word, parse
-from .resampling import Groups
-from .scores import mean_interval
-from .terms import learn_terms, suggested_subtype
-from .wordings import last_wording
+from .baselines import majority
+from .negation import Word, parse, words_of
+
+# What both steps learn with
+
+MIN_PATIENTS = 5  # a rule keeps no word or phrase that fewer patients' captions use
+STEPS = 200  # of gradient descent
+DECIMALS = 3  # of a stored weight
+
+
+class LabelledText(NamedTuple):
+    """A training caption."""
+
+    words: list[Word]
+    phrases: frozenset[str]  # phrases_of(words)
+    subtype: str
+    patient: int  # patients are numbered from 0
+
+
+def phrases_of(words: list[Word]) -> frozenset[str]:
+    """The words, and the pairs of neighbours in a sentence. A denied word has a minus in front."""
+    texts = [f"-{word.text}" if word.denied else word.text for word in words]
+    pairs = [f"{texts[i - 1]} {texts[i]}" for i in range(1, len(words)) if words[i - 1].sentence == words[i].sentence]
+    return frozenset(sys.intern(phrase) for phrase in texts + pairs)
+
+
+def labelled_texts(
+    captions: Sequence[str], subtypes: Sequence[str], patients: Sequence[str | None] | None
+) -> list[LabelledText]:
+    """The rows of a table, in an order and with patient numbers that do not depend on the table's order."""
+    if patients is None:
+        patients = [None] * len(captions)
+    if not len(captions) == len(subtypes) == len(patients):
+        counts = f"{len(captions)} captions, {len(subtypes)} subtypes and {len(patients)} patients"
+        raise ValueError(f"learn_rule got {counts}; give one of each for every row")
+
+    # A caption that repeats is parsed once.
+    words = {caption: parse(caption) for caption in set(captions)}
+    phrases = {caption: phrases_of(words[caption]) for caption in words}
+
+    # In the order of the subtypes, so that folds by patient number each get their share of a subtype.
+    ids = ["" if patient is None else str(patient) for patient in patients]
+    numbers: dict[str | int, int] = {}
+    examples = []
+    for row, (subtype, caption, patient) in enumerate(sorted(zip(subtypes, captions, ids, strict=True))):
+        number = numbers.setdefault(patient or row, len(numbers))
+        examples.append(LabelledText(words[caption], phrases[caption], str(subtype), number))
+    return examples
+
+
+def may_be_kept(uses: Iterable[tuple[int, Iterable[str]]]) -> set[str]:
+    """Given pairs of a patient and phrases, the phrases that enough patients use. A digit may be an identifier's."""
+    phrases_by_patient: dict[int, set[str]] = defaultdict(set)
+    for patient, phrases in uses:
+        phrases_by_patient[patient].update(phrases)
+
+    patients: Counter[str] = Counter()
+    for used in phrases_by_patient.values():
+        patients.update(used)
+    shared = [phrase for phrase, count in patients.items() if count >= MIN_PATIENTS]
+    return {phrase for phrase in shared if not any(character.isdigit() for character in phrase)}
+
+
+def indicators(rows: Sequence[Iterable[str]], columns: Sequence[str]) -> np.ndarray:
+    """[rows, columns]: 1 where the row has the column's feature."""
+    column_of = {feature: i for i, feature in enumerate(columns)}
+    matrix = np.zeros((len(rows), len(columns)))
+    for i, features in enumerate(rows):
+        matrix[i, [column_of[feature] for feature in column_of.keys() & features]] = 1
+    return matrix
+
+
+def fit_margins(x: np.ndarray, signs: np.ndarray, prior: np.ndarray | float, costs: np.ndarray) -> np.ndarray:
+    """The weights of a linear support vector machine for each column of `signs`, whose scores are prior + x @ weights.
+
+    They minimise sum(costs * max(0, 1 - signs * scores)²) + sum(weights²), so they stay 0 where the prior is right.
+    `x` is [rows, features], `signs` is [rows, outputs] of ±1, and `costs` is [rows].
+    """
+    # No curvature exceeds the largest row sum of the Hessian, since x has no negative entry.
+    curvature = 1 + (x.T @ (costs * x.sum(axis=1))).max(initial=0)
+    momentum = (curvature**0.5 - 1) / (curvature**0.5 + 1)
+
+    # Nesterov's accelerated gradient descent
+    weights = np.zeros((x.shape[1], signs.shape[1]))
+    ahead = weights
+    for _ in range(STEPS):
+        shortfall = np.maximum(0, 1 - signs * (prior + x @ ahead))
+        gradient = ahead - x.T @ (costs[:, None] * signs * shortfall)
+        previous = weights
+        weights = ahead - gradient / curvature
+        ahead = weights + momentum * (weights - previous)
+    return weights.round(DECIMALS)
+
+
+# Step 1: mentions of a subtype's name
+
+LONGEST_CODE = 2  # characters. A label such as "A" or "1" is a name only if its captions use it.
+LONGEST_ALIAS = 3  # words
+CHECKSUMS = 2**20  # so few that countless sentences share each one
+
+# In "A arising in B", B is only A's setting.
+SETTING_CUES = {"in", "within", "from", "on", "arising", "background", "adjacent", "beside", "near", "overlying"}
+CONCLUSION_SCORE = 1.0  # of the last mention that is not a setting
+ASIDE_SCORE = 0.5  # of the others
+
+WINDOW = 5  # the words on each side of a mention that count
+MAX_CONTEXT_WORDS = 500  # the commonest
+MENTION_COST = 0.3  # of a misread mention, against the size of the weights
+
+
+class Names(TypedDict):
+    """This step's part of a rule."""
+
+    phrases: dict[str, str]  # a name's words, joined by spaces -> its subtype
+    checksums: dict[str, str]  # of a sentence that serves as a name, but may not be kept -> its subtype
+    weights: dict[str, float]  # a feature of a mention -> what it adds to the score
+
+
+class Mention(NamedTuple):
+    """words[start:stop] name the subtype."""
+
+    start: int
+    stop: int
+    subtype: str
+
+
+class Candidate(NamedTuple):
+    """A mention, with what its score depends on."""
+
+    mention: Mention
+    prior: float
+    context: set[str]  # features that hold a word of the caption
+    standing: set[str]  # features that hold none: its subtype, its place, the other subtypes named
+
+    def score(self, weights: dict[str, float]) -> float:
+        """The features are sorted so that the sum rounds alike in every process."""
+        return self.prior + sum(weights.get(feature, 0) for feature in sorted(self.context | self.standing))
+
+
+def joined(words: Sequence[Word]) -> str:
+    """The words as one string."""
+    return " ".join([word.text for word in words])
+
+
+def checksum(sentence: str) -> str:
+    """A number by which to know the sentence again, and from which it cannot be rebuilt."""
+    return str(zlib.crc32(sentence.encode()) % CHECKSUMS)
+
+
+def find_names(names: Names, words: list[Word]) -> list[Mention]:
+    """Every place where a name stands, denied or not."""
+    found = []
+    text = f" {joined(words)} "  # with a space on each side, only whole words match
+    for phrase, subtype in names["phrases"].items():
+        at = text.find(f" {phrase} ")
+        while at >= 0:
+            start = text.count(" ", 0, at)
+            found.append(Mention(start, start + len(phrase.split()), subtype))
+            at = text.find(f" {phrase} ", at + 1)
+
+    if names["checksums"]:
+        start = 0
+        for _, group in groupby(words, key=lambda word: word.sentence):
+            sentence = list(group)
+            key = checksum(joined(sentence))
+            if key in names["checksums"]:
+                found.append(Mention(start, start + len(sentence), names["checksums"][key]))
+            start += len(sentence)
+    return found
+
+
+def is_denied(mention: Mention, words: list[Word]) -> bool:
+    """Whether a cue outside the name denies it. One inside is part of the name, as in "No tumour"."""
+    name = words[mention.start : mention.stop]
+    if not any(word.denied for word in name):
+        return False
+    spellings = (mention.subtype, joined(name))
+    denied_by_itself = max(sum(word.denied for word in parse(spelling)) for spelling in spellings)
+    return sum(word.denied for word in name) > denied_by_itself
+
+
+def find_mentions(names: Names, words: list[Word]) -> list[Mention]:
+    """The mentions that are neither denied nor part of a longer name, in order."""
+    mentions = []
+    covered = 0
+    for mention in sorted(find_names(names, words), key=lambda mention: (mention.start, -mention.stop)):
+        if mention.stop > covered and not is_denied(mention, words):
+            mentions.append(mention)
+        covered = max(covered, mention.stop)
+    return mentions
+
+
+def conclusion(mentions: list[Mention], words: list[Word]) -> Mention:
+    """The last mention that is not the setting of an earlier one in its sentence."""
+    last = mentions[0]
+    for mention in mentions[1:]:
+        same_sentence = words[last.start].sentence == words[mention.start].sentence
+        between = {word.text for word in words[last.stop : mention.start]}
+        if not (same_sentence and between & SETTING_CUES):
+            last = mention
+    return last
+
+
+def context_of(mention: Mention, words: list[Word]) -> set[str]:
+    """The words near the mention in its sentence, marked by their side."""
+    before = words[max(0, mention.start - WINDOW) : mention.start]
+    after = words[mention.stop : mention.stop + WINDOW]
+    context = {f"before:{word.text}" for word in before if word.sentence == words[mention.start].sentence}
+    return context | {f"after:{word.text}" for word in after if word.sentence == words[mention.stop - 1].sentence}
+
+
+def candidates_of(names: Names, words: list[Word]) -> list[Candidate]:
+    """The caption's mentions, ready to be scored."""
+    mentions = find_mentions(names, words)
+    if not mentions:
+        return []
+    concluding = conclusion(mentions, words)
+    named = {mention.subtype for mention in mentions}
+
+    candidates = []
+    for mention in mentions:
+        context = context_of(mention, words)
+        rivals = named - {mention.subtype}
+        standing = {f"subtype:{mention.subtype}|rival:{rival}" for rival in rivals}
+
+        # A name may be an everyday word, such as "normal". That does not count where it is a whole sentence.
+        if context:
+            standing.add(f"subtype:{mention.subtype}")
+        if rivals and mention == mentions[0]:
+            standing.add("place:first")
+        if rivals and mention == mentions[-1]:
+            standing.add("place:last")
+        prior = CONCLUSION_SCORE if mention == concluding else ASIDE_SCORE
+        candidates.append(Candidate(mention, prior, context, standing))
+    return candidates
+
+
+def named_subtype(names: Names, words: list[Word]) -> str | None:
+    """The subtype of the conclusion if that is accepted, or else of the last mention that is."""
+    accepted = [candidate for candidate in candidates_of(names, words) if candidate.score(names["weights"]) > 0]
+    if not accepted:
+        return None
+    best = max(accepted, key=lambda candidate: (candidate.prior, candidate.mention.start))
+    return best.mention.subtype
+
+
+def closing_of(example: LabelledText) -> str:
+    """The words of the last sentence."""
+    return joined([word for word in example.words if word.sentence == example.words[-1].sentence])
+
+
+def learn_aliases(examples: Sequence[LabelledText]) -> dict[str, str]:
+    """Sentence -> subtype, for each sentence that ends at least half of a subtype's captions and few of the others'."""
+    closings_of: dict[str, Counter[str]] = defaultdict(Counter)
+    everywhere: Counter[str] = Counter()
+    for example in examples:
+        closing = closing_of(example)
+        closings_of[example.subtype][closing] += 1
+        everywhere[closing] += 1
+
+    aliases = {}
+    for subtype, closings in closings_of.items():
+        closing = majority(closings)
+        if closing and closings[closing] >= closings.total() / 2 and closings[closing] > everywhere[closing] / 2:
+            aliases[closing] = subtype
+    return aliases
+
+
+def learn_weights(names: Names, examples: Sequence[LabelledText]) -> dict[str, float]:
+    """The weights that lift the mentions of a caption's own subtype over 0, and sink the others."""
+    candidates = []
+    patients = []
+    signs = []
+    for example in examples:
+        for candidate in candidates_of(names, example.words):
+            candidates.append(candidate)
+            patients.append(example.patient)
+            signs.append(1 if candidate.mention.subtype == example.subtype else -1)
+    if not candidates:
+        return {}
+
+    # The features are the commonest context words that may be kept, and all that hold no word.
+    contexts = [candidate.context for candidate in candidates]
+    kept = may_be_kept(zip(patients, contexts, strict=True))
+    counts = Counter(feature for context in contexts for feature in context & kept)
+    columns = sorted(counts, key=lambda feature: (-counts[feature], feature))[:MAX_CONTEXT_WORDS]
+    columns += sorted({feature for candidate in candidates for feature in candidate.standing})
+
+    x = indicators([candidate.context | candidate.standing for candidate in candidates], columns)
+    priors = np.array([[candidate.prior] for candidate in candidates])
+    weights = fit_margins(x, np.array(signs)[:, None], priors, costs=np.full(len(signs), MENTION_COST))
+    return {feature: weight for feature, weight in zip(columns, weights[:, 0].tolist(), strict=True) if weight}
+
+
+def unused_labels(examples: Sequence[LabelledText], labels: dict[str, str]) -> set[str]:
+    """The subtypes whose label is in fewer than half of their captions."""
+    uses = defaultdict(list)
+    for example in examples:
+        uses[example.subtype].append(f" {labels[example.subtype]} " in f" {joined(example.words)} ")
+    return {subtype for subtype, used in uses.items() if sum(used) < len(used) / 2}
+
+
+def learn_names(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> Names:
+    """What the captions call each subtype, and when a mention counts."""
+    labels = {subtype: " ".join(words_of(subtype)) for subtype in subtypes}
+    unused = unused_labels(examples, labels)
+    names = Names(phrases={}, checksums={}, weights={})
+
+    # Where the captions do not use a label, as with a code, their usual last sentence is a name too.
+    # It is kept as text only if it is short and many patients share it.
+    kept = may_be_kept((example.patient, [closing_of(example)]) for example in examples)
+    for alias, subtype in learn_aliases(examples).items():
+        if subtype not in unused:
+            continue
+        if alias in kept and len(alias.split()) <= LONGEST_ALIAS:
+            names["phrases"][alias] = subtype
+        else:
+            names["checksums"][checksum(alias)] = subtype
+
+    # A label is a name. If two have the same words, the commoner subtype comes later and so keeps them.
+    sizes = Counter(example.subtype for example in examples)
+    for subtype in sorted(subtypes, key=lambda subtype: (sizes[subtype], subtype)):
+        is_code = subtype in unused and subtype.isascii() and len(subtype) <= LONGEST_CODE
+        if labels[subtype] and not is_code:
+            names["phrases"][labels[subtype]] = subtype
+
+    names["weights"] = learn_weights(names, examples)
+    return names
+
+
+# Step 2: telling terms
+
+TERMS_A_SUBTYPE = 15
+SMOOTHING = 0.002  # added to the share of captions that use a term, which may be 0
+NAMING_SHARE = 0.85  # of the captions. A table in which so many name their subtype has no terms but the names' words.
+NAME_COST = 10.0  # of misreading a name, where a caption costs 1 on average
+TERM_COST = 0.15  # of misreading a term on its own
+
+PRIOR_SCORE = -1.0  # of every subtype, before any term is seen. Training aims at 1 for the right one.
+MIN_SCORE = -0.6  # of the subtype that a caption states
+MIN_LEAD = 0.02  # over the next subtype
+
+KEY_SHARE = 0.95  # of a subtype's captions hold each of its keys
+SHORTEST_KEY = 3  # letters
+
+
+class Terms(TypedDict):
+    """This step's part of a rule."""
+
+    subtypes: list[str]
+    weights: dict[str, list[float]]  # a term -> what it adds to each subtype's score
+    keys: dict[str, list[str]]  # a subtype -> what a caption must affirm to state it, such as "carcinoma"
+
+
+class TermRow(NamedTuple):
+    """What the classifier is trained on."""
+
+    phrases: frozenset[str]
+    subtype: str
+    cost: float  # of misreading it
+
+
+def affirmed(words: list[Word]) -> str:
+    """The text without its denied words."""
+    return " ".join(word.text for word in words if not word.denied)
+
+
+def best_subtype(terms: Terms, names: Names, words: list[Word]) -> str | None:
+    """The subtype with the best score, if that is high enough and clear of the next."""
+    found = sorted(terms["weights"].keys() & phrases_of(words))
+    if not found:
+        return None
+
+    # A lone word that several names have, such as "carcinoma", does not choose between them.
+    if len(found) == 1 and sum(found[0] in phrase.split() for phrase in names["phrases"]) > 1:
+        return None
+
+    scores = PRIOR_SCORE + np.sum([terms["weights"][term] for term in found], axis=0) / len(found) ** 0.5
+    best = int(scores.argmax())
+    runner_up = np.delete(scores, best).max(initial=PRIOR_SCORE)
+    if scores[best] < MIN_SCORE or scores[best] - runner_up < MIN_LEAD:
+        return None
+    return terms["subtypes"][best]
+
+
+def suggested_subtype(terms: Terms, names: Names, words: list[Word]) -> str | None:
+    """The classifier's answer for a caption in which the first step accepts no mention."""
+    subtype = best_subtype(terms, names, words)
+    if subtype is None:
+        return None
+    text = affirmed(words)
+    if not all(key in text for key in terms["keys"].get(subtype, [])):
+        return None
+
+    # The answer must not rest on the very mentions that the first step has rejected.
+    rejected = [mention for mention in find_mentions(names, words) if mention.subtype == subtype]
+    places = {i for mention in rejected for i in range(mention.start, mention.stop)}
+    rest = [word for i, word in enumerate(words) if i not in places]
+    if rejected and best_subtype(terms, names, rest) != subtype:
+        return None
+    return subtype
+
+
+def telling_terms(examples: Sequence[LabelledText]) -> list[tuple[str, str]]:
+    """Pairs of a term and its subtype: the phrases whose use differs most between its captions and the others'."""
+    phrases = sorted(may_be_kept((example.patient, example.phrases) for example in examples))
+    sizes = Counter(example.subtype for example in examples)
+    if not phrases or len(sizes) < 2:
+        return []
+
+    # [subtypes, phrases]: the share of a subtype's captions that use a phrase, and the mean of the other subtypes'
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for example in examples:
+        counts[example.subtype].update(example.phrases)
+    inside = np.array([[counts[subtype][phrase] / sizes[subtype] for phrase in phrases] for subtype in sizes])
+    outside = (inside.sum(axis=0) - inside) / (len(sizes) - 1)
+
+    # A term is both common in the subtype and rare outside it.
+    merit = np.maximum(inside - outside, 0) * np.log((inside + SMOOTHING) / (outside + SMOOTHING))
+    terms = []
+    for subtype, row in zip(sizes, merit, strict=True):
+        best = np.argsort(-row, kind="stable")[:TERMS_A_SUBTYPE]
+        terms += [(phrases[i], subtype) for i in best if row[i] > 0]
+    return terms
+
+
+def usual_ending(word: str, texts: Sequence[str]) -> str | None:
+    """The longest ending of the word that nearly all the texts hold, such as the "oma" of "glioma"."""
+    for start in range(max(len(word) - SHORTEST_KEY, 0) + 1):
+        if sum(word[start:] in text for text in texts) >= KEY_SHARE * len(texts):
+            return word[start:]
+    return None
+
+
+def learn_keys(examples: Sequence[LabelledText], names: Names, names_only: bool) -> dict[str, list[str]]:
+    """The parts of each subtype's name without which a caption is only a site or a description."""
+    texts_of = defaultdict(list)
+    for example in examples:
+        texts_of[example.subtype].append(affirmed(example.words))
+
+    keys = {}
+    for phrase, subtype in names["phrases"].items():
+        endings = [usual_ending(word, texts_of[subtype]) for word in phrase.split()]
+        usual = [ending for ending in endings if ending]
+        if not usual:
+            continue
+
+        # The ending that most names share is the diagnosis and not the organ: "carcinoma". On ties it is the last.
+        shared_by = {ending: sum(ending in other for other in names["phrases"]) for ending in usual}
+        keys[subtype] = [max(reversed(usual), key=lambda ending: shared_by[ending])]
+
+        # The one that fewest share sets the subtype apart: "poorly". Free text has other words for it.
+        if names_only:
+            keys[subtype].append(min(usual, key=lambda ending: shared_by[ending]))
+    return keys
+
+
+def names_own_subtype(names: Names, example: LabelledText) -> bool:
+    """Whether the caption names its subtype outright."""
+    return any(mention.subtype == example.subtype for mention in find_mentions(names, example.words))
+
+
+def learn_terms(examples: Sequence[LabelledText], names: Names) -> Terms:
+    """The classifier, learned from the captions and from the names themselves."""
+    rows = [TermRow(phrases_of(parse(phrase)), subtype, NAME_COST) for phrase, subtype in names["phrases"].items()]
+
+    # In a table whose captions name their subtypes, the rest of a caption is description, and must not count.
+    # In any other, each term is a row too: it must point to its subtype without the terms that it usually comes with.
+    naming = sum(names_own_subtype(names, example) for example in examples)
+    names_only = naming >= NAMING_SHARE * len(examples)
+    if not names_only:
+        rows += [TermRow(frozenset([term]), subtype, TERM_COST) for term, subtype in telling_terms(examples)]
+    columns = sorted({phrase for row in rows for phrase in row.phrases})
+
+    # Each subtype's captions weigh the same in all, however many they are.
+    sizes = Counter(example.subtype for example in examples)
+    for example in examples:
+        rows.append(TermRow(example.phrases, example.subtype, len(examples) / len(sizes) / sizes[example.subtype]))
+
+    # Rows have unit length, so that a line and a page score alike.
+    x = indicators([row.phrases for row in rows], columns)
+    x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1)
+
+    # Each subtype is told from all the others.
+    subtypes = sorted({row.subtype for row in rows})
+    signs = 2 * indicators([[row.subtype] for row in rows], subtypes) - 1
+    weights = fit_margins(x, signs, PRIOR_SCORE, np.array([row.cost for row in rows]))
+    return Terms(
+        subtypes=subtypes,
+        weights=dict(zip(columns, weights.tolist(), strict=True)),
+        keys=learn_keys(examples, names, names_only),
+    )
+
+
+# The classifier as a whole
 
 FOLDS = 3  # of the cross-validation that measures a rule
 TRUSTED_ACCURACY = 0.8  # a rule that reads fewer texts rightly is too poor to judge a caption
 
-# As a checkpoint stores it: {"names": Names, "terms": Terms, "accuracy": float}, or {"wordings": {wording: subtype}}
+# As a checkpoint stores it:
+# {"names": Names, "terms": Terms, "accuracy": float}, or in format 1 {"wordings": {phrase: subtype}}
 Rule = dict[str, Any]
 
 
-class Confusion(TypedDict):
-    """counts[i][j] is the number of slides of subtype labels[i] that the head calls labels[j]."""
-
-    labels: list[str]
-    counts: list[list[int]]
-
-
-class SlideScores(TypedDict):
-    """The entry "slides" in scores.json."""
-
-    diagnosis_accuracy: float  # how often the caption states the true subtype
-    diagnosis_interval: list[float]  # its 95% interval
-    rule_accuracy_on_references: float  # how often the reference does, which tests the rule itself
-
-    # Only for a model with a head
-    head_accuracy: NotRequired[float]
-    head_balanced_accuracy: NotRequired[float]  # the mean recall of the true subtypes
-    head_caption_disagreement: NotRequired[float]  # how often the caption does not state the head's subtype
-    confusion: NotRequired[Confusion]
-
-
-def fit_rule(examples: Sequence[Example], subtypes: Sequence[str]) -> Rule:
+def fit_rule(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> Rule:
     """Both steps of a rule. A subtype without examples is known by its name alone."""
     names = learn_names(examples, subtypes)
     return {"names": names, "terms": learn_terms(examples, names)}
@@ -61,7 +534,7 @@ def read(rule: Rule, words: list[Word]) -> str | None:
     return named_subtype(rule["names"], words) or suggested_subtype(rule["terms"], rule["names"], words)
 
 
-def cross_validate(examples: Sequence[Example], subtypes: Sequence[str]) -> float:
+def cross_validate(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> float:
     """The share of the examples that are read rightly by a rule that has not seen their patient."""
     right = 0
     for fold in range(FOLDS):
@@ -76,7 +549,7 @@ def learn_rule(captions: Sequence[str], subtypes: Sequence[str], patients: Seque
 
     It keeps a word only if several patients' captions use it. A caption without a patient counts as its own.
     """
-    examples = examples_of(captions, subtypes, patients)
+    examples = labelled_texts(captions, subtypes, patients)
     known = sorted({example.subtype for example in examples})
     return {**fit_rule(examples, known), "accuracy": cross_validate(examples, known)}
 
@@ -99,55 +572,16 @@ def is_trusted(rule: Rule) -> bool:
     return accuracy is None or accuracy >= TRUSTED_ACCURACY
 
 
-def agreement(predicted: Sequence[str | None], truth: Sequence[str]) -> np.ndarray:
-    """For each slide, whether the two subtypes are the same."""
-    return np.array([one == other for one, other in zip(predicted, truth, strict=True)])
-
-
-def balanced_accuracy(predicted: Sequence[str], truth: Sequence[str]) -> float:
-    """The mean recall of the subtypes that occur in `truth`."""
-    pairs = Counter(zip(truth, predicted, strict=True))
-    recalls = [pairs[subtype, subtype] / slides for subtype, slides in sorted(Counter(truth).items())]
-    return float(np.mean(recalls))
-
-
-def confusion_matrix(predicted: Sequence[str], truth: Sequence[str]) -> Confusion:
-    """Rows are the true subtypes, and columns the predicted ones."""
-    labels = sorted({*truth, *predicted})
-    pairs = Counter(zip(truth, predicted, strict=True))
-    counts = [[pairs[row, column] for column in labels] for row in labels]
-    return Confusion(labels=labels, counts=counts)
-
-
-def slide_scores(
-    rule: Rule, captions: Sequence[str], references: Sequence[str], truth: Sequence[str], head: Sequence[str] | None
-) -> SlideScores:
-    """Accuracy of the captions' diagnoses and, given its predictions, of the subtype head. Stating none is wrong."""
-    in_captions = [stated(rule, caption) for caption in captions]
-    in_references = [stated(rule, text) for text in references]
-    return scores_of_readings(in_captions, in_references, truth, head)
-
-
-def scores_of_readings(
-    in_captions: Sequence[str | None],
-    in_references: Sequence[str | None],
-    truth: Sequence[str],
-    head: Sequence[str] | None,
-    groups: Groups | None = None,
-) -> SlideScores:
-    """`slide_scores`, given the subtype that each text states. The interval resamples the `groups`."""
-    right = agreement(in_captions, truth)
-    scores = SlideScores(
-        diagnosis_accuracy=float(right.mean()),
-        diagnosis_interval=list(mean_interval(right, groups=groups)),
-        rule_accuracy_on_references=float(agreement(in_references, truth).mean()),
-    )
-    if head is None:
-        return scores
-
-    disagreement = ~agreement(in_captions, head)
-    scores["head_accuracy"] = float(agreement(head, truth).mean())
-    scores["head_balanced_accuracy"] = balanced_accuracy(head, truth)
-    scores["head_caption_disagreement"] = float(disagreement.mean())
-    scores["confusion"] = confusion_matrix(head, truth)
-    return scores
+def last_wording(wordings: dict[str, str], caption: str) -> str | None:
+    """Format 1: the subtype of the wording that ends last in the caption (the longest of those), if any."""
+    # With a space on each side, only whole words match.
+    text = f" {' '.join(words_of(caption))} "
+    ends = {}
+    for phrase in wordings:
+        start = text.rfind(f" {phrase} ")
+        if start >= 0:
+            ends[phrase] = start + len(phrase)
+    if not ends:
+        return None
+    last = max(ends, key=lambda phrase: (ends[phrase], len(phrase)))
+    return wordings[last]

@@ -7,10 +7,10 @@ import re
 import sys
 from typing import NamedTuple
 
-from .wordings import WORD
+CJK = r"\u3040-\u9fff"  # Japanese and Chinese characters
+WORD = re.compile(rf"[^\W_{CJK}]+|[+{CJK}]")  # a plus is a word, so that HER2+ differs from HER2-
 
 SENTENCE_END = re.compile(r"[.;!?](?:\s+|$)|[。；！？]|\n\s*\n")
-
 # A cue that denies what follows it: "negative for A", "no A, B or C is seen".
 CUE_BEFORE = (
     r"\b(?:no|not|without|neither|nor|never|cannot|negative for|free (?:of|from)|absence of|rather than|instead of"
@@ -22,7 +22,6 @@ CLAUSE = rf"(?:(?!{TURN})[^,:()，、：（）])*+"  # or at a comma, a colon or
 LIST = rf"(?:(?:{CLAUSE}[,、]){{1,8}}?(?=[^,，]*?(?:\bn?or\b|[或及])))?"  # unless the commas are those of "A, B or C"
 DENIED_AFTER_CUE = re.compile(rf"(?:{CUE_BEFORE})(?P<denied>{LIST}{CLAUSE})")
 DENIED_AFTER_NON = re.compile(r"\bnon[- ](?P<denied>\w+)")  # one word only
-
 # A cue that denies what comes before it, back to the start of the clause: "A is not seen", "A: absent".
 CUE_AFTER = re.compile(
     r"\b(?:not|never|cannot|no longer) (?:be |been )?(?:\w+ly )?"
@@ -34,6 +33,11 @@ CUE_AFTER = re.compile(
 )
 CLAUSE_START = re.compile(r"[,(，、（]|(?::| -)(?= *\w)|\b(?:but|however|although|with|and|which)\b")
 LONGEST_CLAUSE = 120  # characters
+
+
+def words_of(text: str) -> list[str]:
+    """The words, without case, hyphens or stops, which a model may omit. Chinese and Japanese go by character."""
+    return WORD.findall(text.casefold())
 
 
 class Word(NamedTuple):

@@ -104,16 +104,13 @@ FRACTIONS = {"¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"}
 TWO_WORDS = {words.replace(" ", ""): words for words in ("can not", "gon na", "wan na", "got ta", "lem me", "gim me")}
 
 
-def clitic_spellings() -> dict[str, str]:
-    """Each clitic with a curly apostrophe or a backtick -> the same with a straight apostrophe."""
-    spellings = {}
-    for clitic in ("'s", "'m", "'d", "'re", "'ve", "'ll", "n't"):
-        for mark in "’‘`":
-            spellings[clitic.replace("'", mark)] = clitic
-    return spellings
+# Each clitic with a curly apostrophe or a backtick -> the same with a straight apostrophe.
+CURLY_CLITICS = {
+    clitic.replace("'", mark): clitic for clitic in ("'s", "'m", "'d", "'re", "'ve", "'ll", "n't") for mark in "’‘`"
+}
 
 
-RESPELLED = BRACKETS | SYMBOLS | FRACTIONS | clitic_spellings() | TWO_WORDS
+RESPELLED = BRACKETS | SYMBOLS | FRACTIONS | CURLY_CLITICS | TWO_WORDS
 
 # The punctuation that pycocoevalcap removes.
 DROPPED = re.compile(r"""[?!,:;"–—―‒…‐‑‹›]|\.+|-{1,4}|&(?:quot|nbsp|apos);|['`‘’“”«»]+""")

@@ -1,4 +1,4 @@
-"""The table of backbones: how each is built, where its weights are published, and what input it takes.
+"""The backbones, which turn pixels into vectors: how each is fed and built, and where its weights are published.
 
 SGMT takes one vector a patch, and PTSN a grid of vectors a photo. To add a backbone, add a row to BACKBONES with a
 builder for either or both. A builder returns an nn.Module that takes normalised images [N, 3, H, W], and whose
@@ -9,15 +9,164 @@ swin.py and vit.py are imported only when they are used, so that a copy of SGMT 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from .convnet import ResNet18, TinyNet
-from .pixels import IMAGENET, Normalisation
+# Feeding a backbone
+
+
+class Normalisation(NamedTuple):
+    """What a backbone's input is standardised by: red, green and blue, for pixels between 0 and 1."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+IMAGENET = Normalisation(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225))
+MINUS_ONE_TO_ONE = Normalisation(mean=(0.5, 0.5, 0.5), deviation=(0.5, 0.5, 0.5))
+GPU_PIXELS = 2**24  # the most that go through a backbone at once on a GPU, without gradients
+
+# A view is a number from 0 to 7. Its bits say which of these are applied, in this order.
+MIRROR = 1  # left to right
+FLIP = 2  # top to bottom
+TRANSPOSE = 4
+
+
+def orient(pixels: Tensor, views: Tensor) -> Tensor:
+    """Give each square of [N, H, W, 3] one of its 8 flips and right-angle turns; view 0 leaves it as it is."""
+    if pixels.is_cpu:
+        return _orient_one_by_one(pixels, views)
+
+    # Reading `views` would mean waiting for the GPU, so make each change to all squares and keep it where it is asked.
+    views = views.view(-1, 1, 1, 1)
+    pixels = torch.where((views & MIRROR) > 0, pixels.flip(2), pixels)
+    pixels = torch.where((views & FLIP) > 0, pixels.flip(1), pixels)
+    return torch.where((views & TRANSPOSE) > 0, pixels.transpose(1, 2), pixels)
+
+
+def _orient_one_by_one(pixels: Tensor, views: Tensor) -> Tensor:
+    """Quicker on a CPU, where one square stays in cache."""
+    turned = torch.empty_like(pixels)
+    for square, view, out in zip(pixels, views.tolist(), turned, strict=True):
+        axes = []
+        if view & MIRROR:
+            axes.append(1)
+        if view & FLIP:
+            axes.append(0)
+        square = square.flip(axes)
+        if view & TRANSPOSE:
+            square = square.transpose(0, 1)
+        out.copy_(square)
+    return turned
+
+
+class Intake(nn.Module):
+    """Feeds a backbone: uint8 [N, H, W, 3] becomes normalised, channels-last [N, 3, H, W], with no transposing copy.
+
+    Without gradients it goes in chunks: on a CPU few enough pixels to stay in cache, on a GPU to bound memory.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, mean: tuple[float, ...], deviation: tuple[float, ...], cpu_pixels: int) -> None:
+        super().__init__()
+        self.cpu_pixels = cpu_pixels
+        self.register_buffer("mean", 255 * torch.tensor(mean))
+        self.register_buffer("deviation", 255 * torch.tensor(deviation))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 [N, H, W, 3] -> float [N, 3, H, W]."""
+        # Work on whole rows of W * 3 values: broadcasting over 3 channels does not vectorise.
+        columns = pixels.size(2)
+        rows = pixels.flatten(2).float()
+        rows.sub_(self.mean.repeat(columns))
+        rows.div_(self.deviation.repeat(columns))
+        return rows.unflatten(2, (columns, 3)).permute(0, 3, 1, 2)
+
+    def chunks(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """uint8 [N, H, W, 3], split into as many images as the backbone takes at once without gradients."""
+        pixels_at_once = self.cpu_pixels if pixels.is_cpu else GPU_PIXELS
+        images_at_once = max(1, pixels_at_once // (pixels.size(1) * pixels.size(2)))
+        return pixels.split(images_at_once)
+
+    def forward(self, backbone: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return backbone(self.normalise(pixels))
+
+        return torch.cat([backbone(self.normalise(chunk)) for chunk in self.chunks(pixels)])
+
+
+# The convolutional networks
+
+STAGE_WIDTHS = {1: 64, 2: 128, 3: 256, 4: 512}  # ResNet-18's channels after each stage
+
+
+class ResNet18(nn.Module):
+    """[N, 3, H, W] -> [N, width]: the global average after each of `stages`, side by side. Later ones are left out."""
+
+    def __init__(self, stages: tuple[int, ...] = (4,)) -> None:
+        from torchvision.models import resnet18  # slow to import, and other backbones do without
+
+        super().__init__()
+        if not stages or any(stage not in STAGE_WIDTHS for stage in stages):
+            raise ValueError(f"cannot pool stages {stages} of ResNet-18; give one or more of 1, 2, 3 and 4")
+        self.stages = stages
+        self.width = sum(STAGE_WIDTHS[stage] for stage in stages)
+
+        # The parts keep torchvision's names, so that its weights load as they are.
+        whole = resnet18()
+        self.conv1 = whole.conv1
+        self.bn1 = whole.bn1
+        self.pool = whole.maxpool
+        for stage in range(1, max(stages) + 1):
+            self.add_module(f"layer{stage}", whole.get_submodule(f"layer{stage}"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.pool(self.bn1(self.conv1(x))).relu_()  # the same as ReLU first, on a quarter of the values
+        maps = {}
+        for stage in range(1, max(self.stages) + 1):
+            x = getattr(self, f"layer{stage}")(x)
+            maps[stage] = x
+        return torch.cat([maps[stage].mean((2, 3)) for stage in self.stages], dim=1)
+
+
+class TinyNet(nn.Module):
+    """[N, 3, H, W] -> [N, cells, width], halving the picture once for each of `widths`; pooled, [N, width]."""
+
+    def __init__(self, widths: tuple[int, ...], pooled: bool) -> None:
+        super().__init__()
+        self.width = widths[-1]
+        self.pooled = pooled
+        self.layers = nn.Sequential()
+        for before, after in pairwise((3, *widths)):
+            self.layers.append(nn.Conv2d(before, after, kernel_size=3, stride=2, padding=1, bias=False))
+            self.layers.append(nn.BatchNorm2d(after))
+            self.layers.append(nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = self.layers(x).flatten(2).mT
+        return grid.mean(1) if self.pooled else grid
+
+
+def fold_batch_norm(net: nn.Module) -> None:
+    """Merge each BatchNorm into the convolution before it, in place. The network can then only infer."""
+    net.eval()
+    for parent in list(net.modules()):
+        children = list(parent.named_children())
+        for (conv_name, conv), (norm_name, norm) in pairwise(children):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, norm_name, nn.Identity())
+
+
+# The table
 
 Network = Any  # an nn.Module with a `width`, which no type can say
-MINUS_ONE_TO_ONE = Normalisation(mean=(0.5, 0.5, 0.5), deviation=(0.5, 0.5, 0.5))
 
 
 @dataclass(frozen=True)

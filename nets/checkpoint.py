@@ -1,21 +1,32 @@
 """model.pt: all that captioning needs, as tensors and plain values that load with weights_only=True."""
 
-from dataclasses import asdict, dataclass, field
+import re
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import torch
+from torch import Tensor, nn
 
-from .classifier import ClassifierConfig, SlideClassifier
+from .backbones import BACKBONES
+from .encoders import FOUNDATION
 from .ptsn import PTSN, PTSNConfig
 from .sgmt import SGMT, SGMTConfig
-from .whole import WholeConfig, WholeSGMT
+from .weights import WeightsError
+from .whole import ClassifierConfig, SlideClassifier
+from .whole_decoder import WholeConfig, WholeSGMT
 
 FORMAT = 3  # the newest that this version reads. A file has the lowest that can hold its model; see `format_of`
-# When a CPU's memory runs out, torch raises a plain RuntimeError with one of these in its message.
-OUT_OF_MEMORY = ("can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
+PARTS = ("kind", "config", "weights", "vocabulary", "preprocessing", "decoding", "about")  # that every file has
+NO_MEMORY = re.compile("(of|allocate|enough) memory|bad_alloc", re.IGNORECASE)  # in torch's errors
+NAMED_TENSORS = 3  # of each kind of misfit
+
 SlideModel = SGMT | SlideClassifier
 Model = SlideModel | PTSN
+
+
+class UnknownModel(WeightsError):
+    """A stored model that this code cannot build."""
 
 
 @dataclass
@@ -31,16 +42,15 @@ class Checkpoint:
     decoding        for slides, `patches` in a vote, `votes`, `pool`, `beam` and `seed`
                     for photos, `beam`, and `word_bonus`, which is 0 if absent
     about           `data`: the training folder's name; `items`: such as "600 slides"; `demo`: whether it is a demo
-                    for slides, `text`: which text it learnt, one of those in engine/texts.py
+                    for slides, `text`: which text it learnt, one of those in engine/infer/results.py
     subtypes        the names of the subtype head's classes, in the order of its logits
-    rule            reads the diagnosis that a caption states: what metrics.diagnosis.learn_rule returns
-    doubt           the fields of doubt.Doubt: `centre`, `spread`, `directions`, `variances`, `farthest`,
-                    `temperature` and `threshold`
-    details         in version 0.2, the words beyond a subtype's name that captions may use; see engine/wording.py
+    rule            the diagnosis classifier, which reads captions: what metrics.diagnosis.learn_rule returns
+    doubt           the fields of the engine's Uncertainty: `centre`, `spread`, `directions`, `variances`,
+                    `farthest`, `temperature` and `threshold`
+    details         in version 0.2, the words beyond a subtype's name that captions may use; see engine/migrate.py
     catalogue       what a classifier may state: the `to_dict` of a data.catalogue.Catalogue. It has no vocabulary
 
-    To add a field, give it a default, write it in `to_dict`, and read it with `saved.get` in `load_checkpoint`. Older
-    files then still load.
+    To add a field, give it a default and write it in `to_dict`. Older files then still load.
     """
 
     model: Model
@@ -95,22 +105,27 @@ def names_an_encoder(model: Model) -> TypeGuard[SlideClassifier | WholeSGMT | PT
 
 def build_model(kind: str, config: dict[str, Any]) -> Model:
     """A model with random weights, from the `kind` and `config` that a checkpoint stores."""
-    if kind == "sgmt" and "folds" in config:
-        return SlideClassifier(ClassifierConfig(**config))
-    if kind == "sgmt" and "diagnoses" in config:
-        return WholeSGMT(WholeConfig(**config))
-    if kind == "sgmt":
-        return SGMT(SGMTConfig(**config))
+    model: Any
+    settings: Any
     if kind == "ptsn":
-        return PTSN(PTSNConfig(**config))
-    raise ValueError(f"unknown kind of model {kind!r}; use sgmt or ptsn")
+        model, settings = PTSN, PTSNConfig
+    elif kind != "sgmt":
+        raise UnknownModel(f"unknown kind of model {kind!r}; use sgmt or ptsn")
+    elif "folds" in config:
+        model, settings = SlideClassifier, ClassifierConfig
+    elif "diagnoses" in config:
+        model, settings = WholeSGMT, WholeConfig
+    else:
+        model, settings = SGMT, SGMTConfig
 
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this error means that memory ran out, on a GPU or on a CPU."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in OUT_OF_MEMORY)
+    # What the file says is checked apart, so that a bug in a model's own code keeps its traceback.
+    try:
+        parsed = settings(**config)
+    except TypeError as error:
+        raise UnknownModel(f"its settings do not fit: {error}") from error
+    if parsed.backbone not in (*BACKBONES, FOUNDATION, "none"):
+        raise UnknownModel(f"unknown backbone {parsed.backbone!r}")
+    return model(parsed)
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -124,14 +139,16 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     except PermissionError as error:
         raise PermissionError(f"{path}: you may not read it; change its permissions, or name a copy") from error
     except Exception as error:  # what torch raises depends on where the bytes stop making sense
-        if is_out_of_memory(error):
-            raise
-        raise ValueError(f"{path}: cut off, damaged or not a checkpoint; copy the run's model.pt again") from error
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and NO_MEMORY.search(str(error))):
+            raise  # a lack of memory is no fault of the file
+        raise WeightsError(f"{path}: cut off, damaged or not a checkpoint; copy the run's model.pt again") from error
 
     if not isinstance(saved, dict) or not isinstance(saved.get("plaincap_format"), int):
-        raise ValueError(f"{path}: not a plaincap model; name the model.pt in a run folder")
+        raise WeightsError(f"{path}: not a plaincap model; name the model.pt in a run folder")
     if saved["plaincap_format"] > FORMAT:
-        raise ValueError(f"{path}: format {saved['plaincap_format']} is newer than {FORMAT}; upgrade plaincap")
+        raise WeightsError(f"{path}: format {saved['plaincap_format']} is newer than {FORMAT}; upgrade plaincap")
+    if missing := [part for part in PARTS if part not in saved]:
+        raise WeightsError(f"{path}: it lacks its {', '.join(missing)}; copy the run's model.pt again")
     return saved
 
 
@@ -147,29 +164,37 @@ def load_checkpoint(
         # Building a model draws random weights. Draw them on the CPU, and put its generator back afterwards.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = build_model(saved["kind"], saved["config"])
-        if format_of(model) != saved["plaincap_format"]:
-            raise ValueError(f"it is no model of format {saved['plaincap_format']}")
-        model.load_state_dict(saved["weights"])
-        checkpoint = Checkpoint(
-            model=model,
-            vocabulary=saved["vocabulary"],
-            preprocessing=saved["preprocessing"],
-            decoding=saved["decoding"],
-            about=saved["about"],
-            subtypes=saved.get("subtypes", []),
-            rule=saved.get("rule"),
-            doubt=saved.get("doubt"),
-            details=saved.get("details"),
-            catalogue=saved.get("catalogue"),
+    except UnknownModel as error:
+        raise WeightsError(f"{path}: cannot build its model ({error}); upgrade plaincap, or copy it again") from error
+    if format_of(model) != saved["plaincap_format"]:
+        raise WeightsError(
+            f"{path}: it is no model of format {saved['plaincap_format']}; upgrade plaincap, or copy it again"
         )
-    except ValueError as error:  # such as a backbone that this version lacks
-        raise ValueError(f"{path}: cannot build its model ({error}); upgrade plaincap, or copy it again") from error
-    except (KeyError, TypeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise ValueError(f"{path}: its weights and settings do not fit; copy the run's model.pt again") from error
 
+    load_state(model, saved["weights"], path)
     if names_an_encoder(model):
         model.load_encoder(weights)
-    model.to(device).eval()
-    return checkpoint
+    stored = {part.name: saved[part.name] for part in fields(Checkpoint) if part.name in saved}
+    return Checkpoint(model.to(device).eval(), **stored)
+
+
+def load_state(model: nn.Module, state: dict[str, Tensor], path: str | Path) -> None:
+    """model.load_state_dict, with a one-line error that names the tensors that do not fit."""
+    own = model.state_dict()
+    resized = [name for name in own if name in state and state[name].shape != own[name].shape]
+    misfits = {
+        "it lacks": [name for name in own if name not in state],
+        "the model has no place for": [name for name in state if name not in own],
+        "it has": [f"{name} as {list(state[name].shape)}, not {list(own[name].shape)}" for name in resized],
+    }
+
+    causes = []
+    for cause, names in misfits.items():
+        if names:
+            more = f" and {len(names) - NAMED_TENSORS} more" if len(names) > NAMED_TENSORS else ""
+            causes.append(f"{cause} {', '.join(names[:NAMED_TENSORS])}{more}")
+    if causes:
+        raise WeightsError(
+            f"{path}: its weights do not fit the model: {'; '.join(causes)}. Use the code that wrote it, or train again"
+        )
+    model.load_state_dict(state)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .vit import RENAMES, ViTConfig, renamed
-from .weights import fetch, fetch_optional, forget_download, read_text, read_weights
+from .weights import WeightsError, fetch, fetch_optional, forget_download, read_text, read_weights
 
 Settings = Mapping[str, Any]  # a JSON object
 Pooling = Literal["class", "class+mean"]  # the class token, alone or followed by the mean of the patches' tokens
@@ -72,9 +72,9 @@ def read_encoder_config(source: str | Path) -> EncoderConfig:
             return timm_config(source, settings)
         return transformers_config(source, settings)
     except Unsupported as error:
-        raise ValueError(f"{source}: {error} is not supported; give a ViT like those in docs/encoders.md") from None
+        raise WeightsError(f"{source}: {error} is not supported; give a ViT like those in docs/encoders.md") from None
     except (KeyError, IndexError, TypeError, AttributeError) as error:
-        raise ValueError(
+        raise WeightsError(
             f"{source}: a setting or a tensor is missing or malformed ({error!r}); give the model's files as published"
         ) from None
 
@@ -86,7 +86,7 @@ def read_json(path: Path) -> Settings:
         settings = None
     if not isinstance(settings, dict):
         forget_download(path)
-        raise ValueError(f"{path} is not a JSON object; download it again")
+        raise WeightsError(f"{path} is not a JSON object; download it again")
     return settings
 
 
@@ -255,7 +255,7 @@ def check_same_model(source: str | Path, settings: Settings, measured: Mapping[s
     """A config.json that lies beside another model's weights would give them the wrong number of heads."""
     for name, value in measured.items():
         if settings.get(name, value) != value:
-            raise ValueError(
+            raise WeightsError(
                 f"{source}: config.json has {name}={settings[name]}, but the weights have {value}; "
                 "give the config.json that was published with them"
             )

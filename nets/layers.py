@@ -16,10 +16,16 @@ from typing import NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 PAD = 0
 UNKNOWN = 1
 END = 2  # it also opens a caption, so that captions can be packed end to end
+# A long text is scored in pieces; see `caption_log_probs`.
+PIECE = 128  # new words in a piece, for each layer
+WORDS_AT_ONCE = 1024  # whose activations and logits are held
+GPU_WORDS_AT_ONCE = 8192
+
 KeysValues = tuple[Tensor, Tensor]  # each [B, heads, S, width / heads]
 
 
@@ -280,3 +286,71 @@ def _extend(past: KeysValues | None, new: KeysValues, parents: Tensor | None, wi
         past_values = past_values.index_select(0, parents)
     new_keys, new_values = new
     return torch.cat([past_keys, new_keys], dim=2), torch.cat([past_values, new_values], dim=2)
+
+
+def caption_log_probs(decoder: Decoder, rows: Tensor, memory: Memory) -> Tensor:
+    """The log-probability of each row's one caption, [B].
+
+    With a window, the cost grows only in step with the words, as whole reports need. The text is cut into pieces that
+    overlap by what the decoder can see, and together they give exactly the loss of the whole.
+    """
+    if not decoder.window:
+        return decoder.log_probs(rows, memory).sum(1)
+
+    # Cut each row into pieces. All but the first open with words that are read, but not scored again.
+    overlap = decoder.window * len(decoder.layers)
+    stride = PIECE * len(decoder.layers)
+    size = overlap + stride + 1
+    pieces = F.pad(rows, (0, size), value=PAD).unfold(1, size, stride)  # [B, pieces, size]
+    targets = pieces[..., 1:].clone()
+    targets[:, 1:, :overlap] = PAD
+
+    # A CPU drops the pieces of padding, so that a short report costs nothing for being beside a long one.
+    # Counting them would stall a GPU, which scores them all.
+    if rows.is_cpu:
+        owners, numbers = (targets != PAD).any(-1).nonzero().unbind(1)
+    else:
+        pieces_a_row = pieces.size(1)
+        every_piece = torch.arange(len(rows) * pieces_a_row, device=rows.device)
+        owners = every_piece // pieces_a_row
+        numbers = every_piece % pieces_a_row
+
+    def score(owner: Tensor, number: Tensor) -> Tensor:
+        sources = [(keys[owner], values[owner]) for keys, values in memory.sources]
+        theirs = Memory(sources, None if memory.mask is None else memory.mask[owner])
+        hidden = decoder.hidden_states(pieces[owner, number, :-1], theirs, first=stride * number[:, None])
+        wanted = targets[owner, number]
+        if not rows.is_cpu:
+            logits = decoder.head(hidden).float().flatten(0, 1)
+            losses = F.cross_entropy(logits, wanted.flatten(), ignore_index=PAD, reduction="none")
+            return -losses.view_as(wanted).sum(1)
+
+        # A CPU skips the padding in the output layer too.
+        scored = wanted != PAD
+        losses = F.cross_entropy(decoder.head(hidden[scored]).float(), wanted[scored], reduction="none")
+        return -losses.new_zeros(wanted.shape).masked_scatter(scored, losses).sum(1)
+
+    # A few pieces at a time. The backward pass works each group out again, so that nothing of it is held.
+    words_at_once = WORDS_AT_ONCE if rows.is_cpu else GPU_WORDS_AT_ONCE
+    count = max(1, words_at_once // stride)
+    groups = zip(owners.split(count), numbers.split(count), strict=True)
+    scores = torch.cat([checkpoint(score, *group, use_reentrant=False) for group in groups])
+    return scores.new_zeros(len(rows)).index_add(0, owners, scores)
+
+
+def described(value: object) -> str:
+    """For an error: what was given in place of the expected tensor."""
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+
+
+def check_ids(name: str, ids: Tensor, shape: tuple[int | str, ...], lowest: int, count: int) -> None:
+    """Refuse all but int64 values from `lowest` to `count` - 1, in this shape, where a word stands for any size."""
+    fits = isinstance(ids, Tensor) and ids.dtype == torch.int64 and ids.ndim == len(shape)
+    if not fits or any(isinstance(size, int) and size != own for size, own in zip(shape, ids.shape, strict=True)):
+        raise ValueError(f"expected {name} as int64 [{', '.join(map(str, shape))}], not {described(ids)}")
+
+    # Reading a value would stall a GPU, so only a CPU checks them.
+    if ids.is_cpu and ((ids < lowest) | (ids >= count)).any():
+        raise ValueError(f"expected {name} from {lowest} to {count - 1}, not from {int(ids.min())} to {int(ids.max())}")

@@ -1,34 +1,55 @@
 """PTSN: Zeng, Zhu, Song and Gao, "Progressive Tree-Structured Prototype Network", ACM MM 2022.
 
-Copy it with layers.py, search.py, pixels.py, backbones.py, convnet.py, swin.py and vit.py, into one package. A
-foundation encoder also needs foundation.py, encoders.py, encoder_files.py and weights.py.
-prototypes.py builds the tree; docs/departures.md lists where we depart from the paper.
+Copy it with layers.py, search.py, backbones.py, swin.py and data/vocab.py, into one package.
+Only other backbones need more: vit.py for vit-b, and for a foundation encoder also encoders.py, encoder_files.py and
+weights.py. prototypes.py builds the paper's tree; docs/departures.md lists where we depart from the paper.
 
->>> model = PTSN(PTSNConfig(words=40, backbone="tiny", width=32, hidden=64, prototypes=(4, 8))).eval()
->>> model.set_prototypes([torch.randn(4, 32), torch.randn(8, 32)])
->>> photos = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+A dark photo with one caption, and a light one with two:
+
+>>> try:
+...     from .vocab import Vocab  # in your copy
+... except ImportError:
+...     from plaincap.data.vocab import Vocab
+>>> captions = [["a black dog"], ["a white cat", "a white cat sleeps"]]
+>>> vocab = Vocab.build([text for texts in captions for text in texts], written=False)
+>>> rows = torch.tensor(vocab.pack(captions))
+>>> photos = torch.stack([torch.randint(64, (64, 64, 3)), torch.randint(192, 256, (64, 64, 3))]).to(torch.uint8)
+
+The prototypes must be set first. Calling the model then gives the paper's loss:
+
+>>> _ = torch.manual_seed(0)
+>>> model = PTSN(PTSNConfig(words=len(vocab), backbone="tiny", width=32, hidden=64, layers=1, prototypes=(4, 8)))
+>>> model.set_prototypes([F.normalize(torch.randn(4, 32)), F.normalize(torch.randn(8, 32))])
+>>> optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+>>> for step in range(60):
+...     loss = model(photos, rows)
+...     optimizer.zero_grad()
+...     loss.backward()
+...     optimizer.step()
+
+The best of three beams, for the first photo:
+
+>>> model = model.eval()
 >>> tokens, scores = model.search(model.encode(photos), beam=3)
->>> scores.shape
-torch.Size([2, 3])
+>>> vocab.decode(tokens[0, 0].tolist())
+'A black dog.'
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .backbones import PHOTO_BACKBONES, Network, build_for_photos, find_backbone
-from .layers import END, PAD, Decoder, Dropout, EncoderLayer, KeysValues, Memory
-from .pixels import Intake
+from .backbones import Intake, build_for_photos, find_backbone
+from .layers import END, PAD, Decoder, Dropout, EncoderLayer, KeysValues, Memory, check_ids, described
 from .search import ensemble, favour_words, search
 
-BACKBONES = PHOTO_BACKBONES
 CPU_PIXELS = 2 * 224**2  # at inference, about this many at once stay in a CPU's cache
 
 
@@ -37,7 +58,7 @@ class PTSNConfig:
     """The architecture. The defaults are the paper's."""
 
     words: int  # the size of the vocabulary
-    backbone: str = "swin-b"  # one of BACKBONES, or "foundation" with an `encoder`
+    backbone: str = "swin-b"  # one of backbones.PHOTO_BACKBONES, or "foundation" with an `encoder`
     frozen: bool = False  # the backbone is not trained, so its features can be cached
     width: int = 512
     heads: int = 8
@@ -47,12 +68,7 @@ class PTSNConfig:
     drop_path: float = 0.5  # in the backbone
     prototypes: tuple[int, ...] = (800, 800, 2000)  # one aggregation block each, in this order
     length: int = 21  # the longest caption, with its END
-    encoder: dict[str, Any] | None = None  # the fields of a foundation.NamedEncoder, which is always frozen
-
-
-def build_backbone(name: str, drop_path: float = 0.0) -> tuple[Network, int]:
-    """A backbone that gives grid features, and the side of the pictures that it takes."""
-    return build_for_photos(name, drop_path), find_backbone(name).size
+    encoder: dict[str, Any] | None = None  # the fields of an encoders.NamedEncoder, which is always frozen
 
 
 class Aggregation(EncoderLayer):
@@ -80,12 +96,14 @@ class PTSN(nn.Module):
             nn.Linear(self.feature_width, config.width), Dropout(config.dropout), nn.LayerNorm(config.width)
         )
         self.blocks = nn.ModuleList(Aggregation(count, config) for count in config.prototypes)
+        self.prototypes_checked = False
         self.decoder = Decoder(config.words, config.width, config.heads, config.hidden, config.layers, config.dropout)
 
     def _build_backbone(self) -> int:
         """One from the table, whose weights are part of the model. Returns the width of its features."""
         config = self.config
-        self.backbone, self.size = build_backbone(config.backbone, config.drop_path)
+        self.backbone = build_for_photos(config.backbone, config.drop_path)
+        self.size = find_backbone(config.backbone).size
         self.backbone.requires_grad_(not config.frozen)
         normalisation = find_backbone(config.backbone).normalisation
         self.intake = Intake(normalisation.mean, normalisation.deviation, CPU_PIXELS)
@@ -93,7 +111,7 @@ class PTSN(nn.Module):
 
     def _name_encoder(self, fields: dict[str, Any]) -> int:
         """A foundation encoder is no part of the state, and joins in `load_encoder`. Returns its features' width."""
-        from .foundation import NamedEncoder, leave_out_of_state  # here, so that a copy with Swin does without it
+        from .encoders import NamedEncoder, leave_out_of_state  # here, so that a copy with Swin does without it
 
         encoder = NamedEncoder(**fields)
         self.backbone = nn.Module()
@@ -104,7 +122,7 @@ class PTSN(nn.Module):
 
     def load_encoder(self, weights: str | Path | None = None) -> None:
         """Fetch the foundation encoder that the configuration names, or take the same one from `weights`."""
-        from .foundation import NamedEncoder
+        from .encoders import NamedEncoder
 
         assert self.config.encoder is not None
         self.backbone = NamedEncoder(**self.config.encoder).load_grid(weights).to(self.intake.mean.device)
@@ -128,9 +146,15 @@ class PTSN(nn.Module):
     @torch.no_grad()
     def set_prototypes(self, levels: Sequence[Tensor]) -> None:
         """One [count, width] for each block, clustered from word vectors of about unit length."""
+        expected = [[count, self.config.width] for count in self.config.prototypes]
+        given = [list(level.shape) for level in levels]
+        if given != expected:
+            raise ValueError(f"expected prototypes shaped {expected}, one tensor for each block, not {given}")
+
         scale = self.config.width**0.5  # the length of a vector after LayerNorm
         for block, level in zip(self._blocks(), levels, strict=True):
             block.prototypes.copy_(level * scale)
+        self.prototypes_checked = True
 
     @torch.no_grad()
     def set_word_vectors(self, vectors: Tensor) -> None:
@@ -141,8 +165,13 @@ class PTSN(nn.Module):
 
     def features(self, inputs: Tensor) -> Tensor:
         """G of equation 1, from uint8 photos [B, H, W, 3]. Cached features pass through."""
-        if inputs.dtype != torch.uint8:
+        if inputs.is_floating_point() and inputs.shape[2:] == (self.feature_width,):
             return inputs
+        if inputs.dtype != torch.uint8 or inputs.shape[3:] != (3,):
+            raise ValueError(
+                f"expected uint8 photos [B, {self.size}, {self.size}, 3] or float features "
+                f"[B, cells, {self.feature_width}], not {described(inputs)}"
+            )
 
         grid = self.intake(self.backbone, inputs)
         if self.config.frozen:
@@ -151,6 +180,11 @@ class PTSN(nn.Module):
 
     def project_prototypes(self) -> list[KeysValues]:
         """Each block's keys and values. They serve every photo: once a batch in training, once in all at inference."""
+        # They begin as zeros, on which the model would train without a sign. Looking waits for a GPU, so look once.
+        if not self.prototypes_checked and not all(block.prototypes.any() for block in self._blocks()):
+            raise ValueError("the prototypes are unset; call set_prototypes first, or build with prototypes=()")
+        self.prototypes_checked = True
+
         return [block.attention.project(block.prototypes) for block in self._blocks()]
 
     def encode(self, inputs: Tensor, prototypes: list[KeysValues] | None = None) -> Memory:
@@ -166,12 +200,29 @@ class PTSN(nn.Module):
         """Tokens [B, beam, T] and scores [B, beam], best first. Each word adds `bonus` to its caption's score."""
         return search_together([self], [memory], beam, bonus)
 
+    def forward(
+        self,
+        photos: Tensor,
+        rows: Tensor | None = None,
+        smoothing: float = 0.0,
+        reward: Callable[[Tensor], Tensor] | None = None,
+        beam: int = 5,
+    ) -> Tensor:
+        """The paper's loss: `cross_entropy` for `rows` from Vocab.pack or, in the second stage, `self_critical`."""
+        if rows is not None and reward is None:
+            return self.cross_entropy(photos, rows, smoothing)
+        if reward is not None and rows is None:
+            loss, _ = self.self_critical(photos, reward, beam)
+            return loss
+        raise ValueError("expected either the captions' rows or, for self-critical training, a reward")
+
     def cross_entropy(self, inputs: Tensor, rows: Tensor, smoothing: float = 0.0) -> Tensor:
         """Equation 4, averaged over each photo's captions, which are packed in its row and share one backbone pass."""
         return self.photo_losses(inputs, rows, smoothing).mean()
 
     def photo_losses(self, inputs: Tensor, rows: Tensor, smoothing: float = 0.0) -> Tensor:
         """`cross_entropy` for each photo, [B]."""
+        check_ids("rows", rows, (len(inputs), "tokens"), lowest=0, count=self.config.words)
         with attention_for_training():
             log_probs = self.decoder.log_probs(rows, self.encode(inputs), smoothing)
         captions_per_photo = (rows[:, 1:] == END).sum(1)
@@ -222,3 +273,49 @@ def search_together(
     length = max(model.config.length for model in models)
     keys, _ = memories[0].sources[0]
     return search(step, batch=len(keys), beam=beam, length=length, device=keys.device)
+
+
+# Inference, by one model or several
+
+
+class Searched(NamedTuple):
+    """What a search gives for a batch of photos."""
+
+    tokens: Tensor  # [B, beam, T], best first
+    scores: Tensor  # [B, beam]: log-probabilities, with the bonus for each word
+    features: Tensor  # [B, width]: how the first model's backbone sees each photo; see `overall`
+    attention: Tensor | None = None  # [B, T, cells]: where the first model looks as it writes the best caption
+
+
+def overall(grid: Tensor) -> Tensor:
+    """One vector for each photo, to measure its distance from the training photos: [B, cells, width] -> [B, width]."""
+    return grid.mean(1, dtype=torch.float32)
+
+
+class Ensemble:
+    """Captions photos by the mean word probabilities of `models`, which share a vocabulary and are in eval mode.
+
+    Their prototypes are projected once, for all batches.
+    """
+
+    @torch.no_grad()
+    def __init__(self, models: Sequence[PTSN], beam: int, bonus: float = 0.0) -> None:
+        self.models = models
+        self.beam = beam
+        self.bonus = bonus
+        self.prototypes = [model.project_prototypes() for model in models]
+
+    @torch.no_grad()
+    def search(self, inputs: Sequence[Tensor], attention: bool = False) -> Searched:
+        """From each model's photos or features."""
+        grids = [model.features(photos) for model, photos in zip(self.models, inputs, strict=True)]
+        memories = []
+        for model, grid, prototypes in zip(self.models, grids, self.prototypes, strict=True):
+            memories.append(model.encode(grid, prototypes))
+        tokens, scores = search_together(self.models, memories, self.beam, self.bonus)
+
+        maps = None
+        if attention:
+            rows = F.pad(tokens[:, 0], (1, 0), value=END)
+            maps = self.models[0].decoder.attention_maps(rows, memories[0]).cpu()
+        return Searched(tokens, scores, overall(grids[0]), maps)

@@ -28,6 +28,7 @@ PAD = 0
 UNKNOWN = 1
 END = 2
 Step = Callable[[Tensor, Tensor | None], Tensor]
+REPEAT = 4  # `without_repeats` never writes the same run of this many tokens twice
 RECENT_STEPS = 8  # on a GPU, this many of the latest steps are checked for whether all captions had ended
 
 
@@ -89,6 +90,32 @@ def favour_words(step: Step, bonus: float, ids: SpecialIds = DEFAULT_IDS) -> Ste
         return log_probs + bonuses
 
     return favoured
+
+
+def without_repeats(step: Step) -> Step:
+    """Ban each word that would complete a run of REPEAT tokens that the row already has. Good for one search."""
+    history: Tensor | None = None  # [N, tokens so far]
+
+    def banning(tokens: Tensor, parents: Tensor | None) -> Tensor:
+        nonlocal history
+        if history is None:
+            history = tokens.new_empty(len(tokens), 0)
+        if parents is not None:
+            history = history[parents]
+        history = torch.cat([history, tokens[:, None]], dim=1)
+
+        log_probs = step(tokens, parents)
+        if history.size(1) < REPEAT:
+            return log_probs
+
+        # Find the runs that open with the latest tokens, and ban what followed them. The others ban PAD, as is.
+        runs = history.unfold(1, REPEAT, 1)  # [N, runs, REPEAT]
+        same = (runs[..., :-1] == history[:, None, 1 - REPEAT :]).all(-1)
+        followers = runs[..., -1]
+        banned = torch.where(same & (followers != END), followers, PAD)
+        return log_probs.scatter(1, banned, -math.inf)
+
+    return banning
 
 
 @torch.no_grad()

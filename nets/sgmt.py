@@ -1,18 +1,43 @@
 """SGMT: Qin and others, "What a Whole Slide Image Can Tell? Subtype-guided Masked Transformer".
 
-Copy it with layers.py, search.py, long.py, pixels.py, backbones.py and convnet.py, into one package.
+Copy it with layers.py, search.py, backbones.py and data/vocab.py, into one package.
 docs/departures.md lists our choices where the paper is silent.
 
 The model takes patches once, as one flat tensor, and `draws` says which of them make up each sequence: the slides of
 a training batch, or the votes on one slide. Short draws are padded with -1, so padding never reaches the backbone.
 
->>> model = SGMT(SGMTConfig(words=40, subtypes=3, backbone="tiny", width=32, hidden=64, layers=1)).eval()
->>> patches = torch.randint(256, (6, 32, 32, 3), dtype=torch.uint8)
->>> draws = torch.tensor([[0, 1, 2], [3, 4, 5], [1, 4, -1]])
->>> memory, subtype_logits = model.encode(model.features(patches), draws)
+Two slides, of three dark patches and of two light ones:
+
+>>> try:
+...     from .vocab import Vocab  # in your copy
+... except ImportError:
+...     from plaincap.data.vocab import Vocab
+>>> texts = ["Benign mucosa.", "Invasive carcinoma."]
+>>> vocab = Vocab.build(texts, written=True)
+>>> rows = torch.tensor(vocab.pack([[text] for text in texts]))
+>>> subtypes = torch.tensor([0, 1])
+>>> patches = torch.cat([torch.randint(64, (3, 32, 32, 3)), torch.randint(192, 256, (2, 32, 32, 3))]).to(torch.uint8)
+>>> draws = torch.tensor([[0, 1, 2], [3, 4, -1]])
+
+Calling the model gives the paper's loss:
+
+>>> _ = torch.manual_seed(0)
+>>> model = SGMT(SGMTConfig(words=len(vocab), subtypes=2, backbone="tiny", width=32, hidden=64, layers=1))
+>>> optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+>>> for step in range(60):
+...     loss = model(patches, draws, rows, subtypes)
+...     optimizer.zero_grad()
+...     loss.backward()
+...     optimizer.step()
+
+Three draws of the second slide vote on its caption:
+
+>>> model = model.eval()
+>>> memory, subtype_logits = model.encode(model.features(patches), torch.tensor([[3, 4], [3, -1], [4, -1]]))
 >>> tokens, scores = model.search(memory)
->>> sum(len(voters) for _, voters in vote(tokens.tolist(), scores.tolist())), subtype_logits.shape
-(3, torch.Size([3, 3]))
+>>> winner, *others = vote(tokens.tolist(), scores.tolist())
+>>> vocab.decode(winner.caption), len(winner.voters)
+('Invasive carcinoma.', 3)
 """
 
 from dataclasses import dataclass
@@ -23,11 +48,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbones import build_for_slides, find_backbone
-from .layers import END, Decoder, Dropout, EncoderLayer, Memory
-from .long import caption_log_probs, without_repeats
-from .pixels import IMAGENET, Intake, orient
-from .search import Step, search
+from .backbones import IMAGENET, Intake, build_for_slides, find_backbone, orient
+from .layers import END, Decoder, Dropout, EncoderLayer, Memory, caption_log_probs, check_ids, described
+from .search import Step, search, without_repeats
 
 CPU_PIXELS = 4 * 300**2  # at inference, about this many at once stay in a CPU's cache
 UNKNOWN_SUBTYPE = -1
@@ -50,7 +73,7 @@ class SGMTConfig:
     dropout: float = 0.1
     feature_dropout: float = 0.0
     length: int = 51  # the longest caption, with its END
-    window: int = 0  # for whole reports: how many words back the decoder looks; see long.py. 0 is all of them
+    window: int = 0  # for whole reports: how many words back the decoder looks. 0 is all of them
 
 
 class PatchModel(nn.Module):
@@ -64,6 +87,7 @@ class PatchModel(nn.Module):
         if freeze not in ("nothing", "batchnorm", "backbone"):
             raise ValueError(f"cannot freeze {freeze!r}; use nothing, batchnorm or backbone")
         self.freeze = freeze
+        self.takes_pixels = backbone != "none"
 
         self.backbone: nn.Module
         if backbone == "none":
@@ -99,8 +123,13 @@ class PatchModel(nn.Module):
 
     def features(self, inputs: Tensor, views: Tensor | None = None) -> Tensor:
         """One vector a patch, from uint8 [N, H, W, 3] in the orientations `views`. Features pass through."""
-        if inputs.dtype != torch.uint8:
+        if inputs.is_floating_point() and inputs.shape[1:] == (self.feature_width,):
             return inputs.float()
+        if not (self.takes_pixels and inputs.dtype == torch.uint8 and inputs.shape[3:] == (3,)):
+            pixels = "uint8 pixels [patches, height, width, 3] or " if self.takes_pixels else ""
+            raise ValueError(
+                f"expected {pixels}float features [patches, {self.feature_width}], not {described(inputs)}"
+            )
 
         if views is not None:
             inputs = orient(inputs, views)
@@ -112,6 +141,8 @@ class PatchModel(nn.Module):
 
 class SGMT(PatchModel):
     """Patches -> backbone -> an encoder over the patches and a subtype token -> a caption decoder."""
+
+    caption_loss: Tensor  # the captions' part of the latest loss, for a training loop to log
 
     def __init__(self, config: SGMTConfig) -> None:
         super().__init__(config.backbone, config.features, config.stages, config.freeze)
@@ -134,8 +165,31 @@ class SGMT(PatchModel):
             config.words, config.width, config.heads, config.hidden, config.layers, config.dropout, config.window
         )
 
+    def forward(
+        self,
+        patches: Tensor,
+        draws: Tensor,
+        rows: Tensor,
+        subtypes: Tensor | None = None,
+        beta: float = 1.0,
+        views: Tensor | None = None,
+    ) -> Tensor:
+        """The paper's loss for a batch of B slides.
+
+        patches   uint8 [N, H, W, 3], or their features [N, feature_width]
+        draws     [B, M]: the numbers of each slide's patches, padded with -1
+        rows      [B, T]: each slide's caption, from Vocab.pack
+        subtypes  [B], with -1 for an unknown one; None for a model without the subtype token
+        views     [N]: an orientation for each patch, from 0 to 7
+        """
+        return self.loss(self.features(patches, views), draws, rows, subtypes, beta)
+
     def encode(self, features: Tensor, draws: Tensor) -> tuple[Memory, Tensor | None]:
         """What the decoder attends to, and the subtype logits [B, subtypes]. Patches have no positions."""
+        if not features.is_floating_point() or features.shape[1:] != (self.feature_width,):
+            raise ValueError(f"expected model.features(patches), [N, {self.feature_width}], not {described(features)}")
+        check_ids("draws", draws, ("slides", "patches"), lowest=-1, count=len(features))
+
         # Make each patch's token once, then lay the tokens out as the draws say.
         tokens = self.project(self.standardise(features))
         x = F.embedding(draws.clamp(min=0), tokens)  # [B, M, width]
@@ -152,18 +206,28 @@ class SGMT(PatchModel):
         logits = None if self.subtype_head is None else self.subtype_head(x[:, 0]).float()
         return self.decoder.remember(x, present), logits
 
-    def loss(self, features: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor, beta: float = 1.0) -> Tensor:
+    def loss(self, features: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor | None, beta: float = 1.0) -> Tensor:
         """Equation 3, averaged over slides."""
         caption_loss, subtype_loss = self.both_losses(features, draws, rows, subtypes)
+        self.caption_loss = caption_loss.detach().mean()
         return (caption_loss + beta * subtype_loss).mean()
 
-    def both_losses(self, features: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor) -> tuple[Tensor, Tensor]:
+    def both_losses(
+        self, features: Tensor, draws: Tensor, rows: Tensor, subtypes: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Each slide's loss for its caption, and for its subtype. A subtype of -1 is unknown and adds nothing."""
         memory, logits = self.encode(features, draws)
+
+        check_ids("rows", rows, (len(draws), "tokens"), lowest=0, count=self.config.words)
         caption_loss = -caption_log_probs(self.decoder, rows, memory)
         if logits is None:
             return caption_loss, torch.zeros_like(caption_loss)
 
+        if subtypes is None:
+            raise ValueError(
+                f"expected subtypes [{len(draws)}], with -1 where unknown, as the model has a subtype token"
+            )
+        check_ids("subtypes", subtypes, (len(draws),), lowest=UNKNOWN_SUBTYPE, count=self.config.subtypes)
         subtype_loss = F.cross_entropy(logits, subtypes, ignore_index=UNKNOWN_SUBTYPE, reduction="none")  # equation 1
         return caption_loss, subtype_loss
 

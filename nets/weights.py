@@ -54,6 +54,10 @@ DTYPES = {
 }
 
 
+class WeightsError(ValueError):
+    """A file of weights, or the name given for one, cannot be used. The message has the cause and the remedy."""
+
+
 def read_weights(source: str | Path) -> dict[str, Tensor]:
     """The tensors of `source` by name. Those of a safetensors file are read from disk only when they are used."""
     path = weights_file(source)
@@ -155,7 +159,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; download it again") from None
+        raise WeightsError(f"{path} is not UTF-8 text; download it again") from None
 
 
 def load_strict(module: nn.Module, tensors: Mapping[str, Tensor], source: str | Path) -> None:
@@ -163,7 +167,7 @@ def load_strict(module: nn.Module, tensors: Mapping[str, Tensor], source: str | 
     own = module.state_dict()
     reason = misfit(own, tensors)
     if reason:
-        raise ValueError(
+        raise WeightsError(
             f"{source} does not fit this {type(module).__name__}: {reason}; "
             "give the weights of this architecture and size"
         )
@@ -201,7 +205,7 @@ def torchvision_url(name: str) -> str:
     try:
         return get_model_weights(name)["DEFAULT"].url
     except ValueError:
-        raise ValueError(f"torchvision has no model named {name!r}; try torchvision:resnet18") from None
+        raise WeightsError(f"torchvision has no model named {name!r}; try torchvision:resnet18") from None
 
 
 def download(url: str, path: Path, token: str = "") -> None:
@@ -282,7 +286,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
         return {name: mapped_tensor(data, header_end, entry) for name, entry in header.items()}
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
-        raise ValueError(f"{path} is cut short or is not a safetensors file; download it again") from error
+        raise WeightsError(f"{path} is cut short or is not a safetensors file; download it again") from error
 
 
 def mapped_tensor(data: mmap.mmap, header_end: int, entry: Mapping[str, Any]) -> Tensor:
@@ -309,14 +313,14 @@ def read_pytorch(path: Path) -> dict[str, Tensor]:
         except MemoryError:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything
-            raise ValueError(
+            raise WeightsError(
                 f"{path} is cut short, is not a PyTorch file, or holds Python objects, which are never loaded; "
                 "download it again, or save its state_dict alone"
             ) from error
 
     tensors = named_tensors(saved)
     if not tensors:
-        raise ValueError(f"{path} holds no named tensors; give a file with a model's state_dict")
+        raise WeightsError(f"{path} holds no named tensors; give a file with a model's state_dict")
     return tensors
 
 

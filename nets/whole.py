@@ -1,23 +1,24 @@
-"""SGMT for whole slides, as --text full trains it: a scorer reads every patch, and the transformer describes some.
+"""The model of --preset whole: linear classifiers that read every patch of a slide, one set of them for each fold.
 
-The scorer gives each patch a logit for each finding. The findings are the diagnoses, of which a slide has one, and
-terms that only some captions of a diagnosis use, such as "necrosis". A slide's logit lies between the mean of its
-strongest few patches, which a small focus can win, and the mean of all, which suits a finding that fills the slide.
+A head is a choice between classes that exclude each other: the diagnoses, or a field's values. A slide's logit for a
+class mixes three parts, by weights that are fitted on held-out slides:
 
-The transformer then sees the strongest patches of each finding and a random sample of the rest, and is told the
-findings. So the caption follows the scorer, and the scorer's logits are a map of the evidence for it.
+contrast  how far the class's strongest patches stand out from the slide's mean, which finds a small focus
+level     the logit of the mean patch
+probe     logistic regression on the mean feature, which carries over best to other hospitals
 
->>> config = WholeConfig(words=40, subtypes=0, backbone="none", features=8, width=32, layers=1, diagnoses=3)
->>> model = WholeSGMT(config).eval()
->>> chunks = [Patches(torch.randn(500, 8), lots=torch.rand(500)) for _ in range(4)]
->>> scan = model.scan(chunks, sample=16)
->>> scan.logits.shape, scan.kept.features.shape
-(torch.Size([2000, 3]), torch.Size([31, 8]))
+All folds train in one pass over the data, each on the slides that it does not hold out. In use they are averaged.
+
+>>> model = SlideClassifier(ClassifierConfig(heads=(3, 2), folds=5, features=8)).eval()
+>>> scored = model.score_slide([torch.randn(500, 8) for _ in range(4)])
+>>> scored.logits.shape, model.probabilities(model.mixed(model.parts(scored))).sum().round()
+(torch.Size([2000, 5]), tensor(2.))
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,262 +27,239 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .doubt import fit_temperature
-from .foundation import FOUNDATION, NamedEncoder, leave_out_of_state
-from .layers import Dropout, Memory
-from .long import caption_log_probs
-from .probe import Probe
-from .regions import CONFIDENT, usual_limits
-from .sgmt import SGMT, UNKNOWN_SUBTYPE, SGMTConfig
+from .encoders import FOUNDATION, NamedEncoder, leave_out_of_state
+from .layers import Dropout
+from .probe import fit_probe
+from .sgmt import PatchModel
 
-STRONGEST = 5  # patches that speak for a finding
-NO_PATCH = -1.0  # the lot of padding
+# These were chosen by cross-validation over sites.
+STRONGEST = 3  # patches that speak for a class
+CENTRING = 0.5  # training takes this share of its slide's mean from a patch, and with it of the hospital's stain
+SHIFT = 0.25  # and adds a random multiple of another slide's mean, with this deviation
+OUTLIER_BONUS = 0.1  # see _strongest
+BONUS_ENDS = 0.2  # after this share of the epochs
+MIX_PENALTY = 0.5  # keeps a mix near its start where there are few slides
+MIX_STEPS = 30
+CONFIDENT = math.log(0.9 / 0.1)  # log-odds under which no region is a rival to the caption
 
-# The strongest patches' part in a slide's logit. An unseen hospital's tissue holds more patches that mislead than the
-# training slides, which the scorer has learnt by heart. So in use they count for less.
-FOCUS_IN_TRAINING = 1 / 2
-FOCUS_IN_USE = 1 / 3
-
-BLUR = 0.6  # how much of another patch is added to each in training
-PROBE_SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 1.0)
-
-# The loss on single patches starts at this weight, and fades out over this share of training, except in small bags.
-PATCH_LOSS = 10.0
-PATCH_LOSS_ENDS = 0.7
-SMALL_BAG = 16
+UNKNOWN = -1  # a slide's class in a head, where the table does not give it
 
 
 @dataclass(frozen=True)
-class WholeConfig(SGMTConfig):
-    """`subtypes` is 0, since the scorer takes the place of the subtype token and its head."""
+class ClassifierConfig:
+    """The fields from `backbone` on are as in SGMTConfig and WholeConfig."""
 
-    diagnoses: int = 1  # the subtypes or, without any, groups of similar captions
-    terms: int = 0
-    scorer_width: int = 64
-    encoder: dict[str, Any] | None = None  # the fields of a NamedEncoder, if the backbone is a foundation encoder
-    term_words: tuple[str, ...] = ()  # what the terms are
-    own_words: bool = False  # in a model of version 0.2, a caption may use only its diagnosis's training words
-    probe: bool = False  # a Probe of the slide's mean feature has a say in its diagnosis
-    focus: float = FOCUS_IN_TRAINING  # the strongest patches' part in a slide's logit, outside training
+    heads: tuple[int, ...]  # how many classes each has. Those of the first are the diagnoses
+    folds: int
+    backbone: str = "none"
+    features: int = 0
+    stages: tuple[int, ...] = (4,)
+    feature_dropout: float = 0.0
+    encoder: dict[str, Any] | None = None
 
 
 class Patches(NamedTuple):
     """Some patches of one slide."""
 
     features: Tensor  # [n, width]
-    lots: Tensor  # [n], each drawn once from 0 to 1. Those with the highest lots are a random sample of the slide
+    random_keys: Tensor  # [n], each drawn once from 0 to 1. The patches with the highest are a random sample
 
-    def sample(self, count: int) -> Tensor:
-        """The features of that many random patches."""
-        return self.features[self.lots.topk(min(count, len(self.lots))).indices]
-
-    def blurred(self) -> "Patches":
-        """For training: each patch moved by part of how a random one differs from their mean.
-
-        The scorer then cannot lean on the ways in which tissue varies anyway, and raises fewer alarms at other sites.
-        """
-        others = self.features[self.lots.argsort()]
-        return Patches(self.features + BLUR * (others - others.mean(0)), self.lots)
+    def sample(self, count: int) -> "Patches":
+        """That many of them, at random."""
+        highest = self.random_keys.topk(min(count, len(self.random_keys))).indices
+        return Patches(self.features[highest], self.random_keys[highest])
 
 
-class Scan(NamedTuple):
-    logits: Tensor  # [patches, diagnoses + terms], for every patch of the slide
-    kept: Patches  # those that the transformer sees
-    mean: Tensor  # [width], of all the patches' standardised features
+class SlideLogits(NamedTuple):
+    """What one fold, or their average, makes of a slide. It is on the CPU."""
+
+    logits: Tensor  # [patches, classes]
+    strongest: Tensor  # [classes], the mean logit of each one's strongest patches
+    mean: Tensor  # [width], of the standardised features
 
 
-class Scorer(nn.Module):
-    """Standardised features [..., width] -> each patch's logits [..., findings], through one hidden layer."""
+class Kept(NamedTuple):
+    """All that training needs of a slide, in standardised features."""
 
-    def __init__(self, features: int, width: int, findings: int, dropout: float) -> None:
-        super().__init__()
-        self.hidden = nn.Linear(features, width)
-        self.out = nn.Linear(width, findings)
-        self.drop_features = Dropout(dropout)
-        self.drop_hidden = Dropout(dropout)
-
-    def forward(self, standard: Tensor) -> Tensor:
-        hidden = F.gelu(self.hidden(self.drop_features(standard)))
-        return self.out(self.drop_hidden(hidden)).float()
-
-    def without_dropout(self, standard: Tensor) -> Tensor:
-        return self.out(F.gelu(self.hidden(standard))).float()
+    strongest: Tensor  # [n, width]: among them, all patches that speak for some class in some fold
+    mean: Tensor  # [width], of all patches
 
 
-class WholeSGMT(SGMT):
-    config: WholeConfig
-    region_limits: Tensor
-    usable: Tensor  # [diagnoses, words]
+class SlideClassifier(PatchModel):
+    fold_shares: Tensor  # [folds]: each one's weight in the average
+    probe_weight: Tensor
+    probe_bias: Tensor
+    mix: Tensor  # [classes, 3]: the weights of contrast, level and probe
+    offset: Tensor  # [classes]
+    region_limits: Tensor  # [stated class, rival class]; see engine/infer/regions.py
+    slots: Tensor  # [heads, the largest's size]: each head's classes, and then -1
 
-    def __init__(self, config: WholeConfig) -> None:
+    def __init__(self, config: ClassifierConfig) -> None:
         # A foundation encoder is no part of the state. It joins in `load_encoder`.
         if config.backbone == FOUNDATION:
             assert config.encoder is not None
-            super().__init__(replace(config, backbone="none", features=NamedEncoder(**config.encoder).width))
+            super().__init__("none", NamedEncoder(**config.encoder).width, config.stages, freeze="backbone")
             self.intake = NamedEncoder(**config.encoder).intake()
+            self.takes_pixels = True
             leave_out_of_state(self, "backbone")
         else:
-            super().__init__(config)
+            super().__init__(config.backbone, config.features, config.stages, freeze="backbone")
         self.config = config
 
-        findings = config.diagnoses + config.terms
-        self.scorer = Scorer(self.feature_width, config.scorer_width, findings, config.feature_dropout)
-        self.finding_vectors = nn.Parameter(torch.randn(findings, config.width))
+        # The classes of all heads are numbered through.
+        classes = sum(config.heads)
+        self.spans = [slice(*ends) for ends in pairwise(accumulate(config.heads, initial=0))]
+        slots = [torch.arange(span.start, span.stop) for span in self.spans]
+        self.register_buffer("slots", pad_sequence(slots, batch_first=True, padding_value=-1), persistent=False)
 
-        # [stated, rival]: how strong a region of one diagnosis may be in a slide of another. See `set_region_limits`.
-        self.register_buffer("region_limits", torch.full((config.diagnoses, config.diagnoses), CONFIDENT))
+        # Training learns the patches' logits.
+        self.weight = nn.Parameter(torch.zeros(config.folds, classes, self.feature_width))
+        self.bias = nn.Parameter(torch.zeros(config.folds, classes))
+        self.dropout = Dropout(config.feature_dropout)
 
-        self.probe = Probe(self.feature_width, config.diagnoses) if config.probe else None
-        all_words = torch.ones(config.diagnoses, config.words, dtype=torch.bool)
-        self.register_buffer("usable", all_words, persistent=config.own_words)
+        # The rest is fitted afterwards.
+        self.register_buffer("fold_shares", torch.full((config.folds,), 1 / config.folds))
+        self.register_buffer("probe_weight", torch.zeros_like(self.weight))
+        self.register_buffer("probe_bias", torch.zeros_like(self.bias))
+        self.register_buffer("mix", torch.ones(classes, 3))
+        self.register_buffer("offset", torch.zeros(classes))
+        self.register_buffer("region_limits", torch.full((classes, classes), CONFIDENT))
 
     def load_encoder(self, weights: str | Path | None = None) -> None:
         """Fetch the foundation encoder that the configuration names, or take the same one from `weights`."""
         assert self.config.encoder is not None
         self.backbone = NamedEncoder(**self.config.encoder).load(weights).to(self.centre.device)
 
+    # Training
+
     @torch.no_grad()
-    def scan(self, chunks: Iterable[Patches], sample: int) -> Scan:
-        """Score a slide chunk by chunk. Only each finding's strongest patches, and `sample` random ones, are held."""
-        room = sample + STRONGEST * len(self.finding_vectors)
-        features = self.centre.new_empty(0, self.feature_width)
-        lots = self.centre.new_empty(0)
-        logits = self.centre.new_empty(0, len(self.finding_vectors))
-        all_logits = []
+    def keep(self, chunks: Iterable[Tensor], outlier_bonus: float = 0.0) -> Kept:
+        """From a slide's features, chunk by chunk, so that memory does not grow with it."""
+        room = STRONGEST * self.bias.numel()  # a fixed size, as counting the distinct patches would wait for a GPU
+        strongest = self.centre.new_empty(0, self.feature_width)
         total = torch.zeros_like(self.centre)
-
+        count = 0
         for chunk in chunks:
-            standard = self.standardise(chunk.features)
+            standard = self.standardise(chunk)
             total += standard.sum(0)
-            all_logits.append(self.scorer.without_dropout(standard))
-            features = torch.cat([features, chunk.features])
-            lots = torch.cat([lots, chunk.lots])
-            logits = torch.cat([logits, all_logits[-1]])
-            if len(lots) <= room:
-                continue
+            count += len(standard)
+            strongest = torch.cat([strongest, standard])
+            if len(strongest) > room:
+                logits = F.linear(strongest, self.weight.flatten(0, 1))
+                chosen = _strongest(logits, strongest - total / count, outlier_bonus)
+                is_chosen = strongest.new_zeros(len(strongest)).index_fill(0, chosen.flatten(), 1)
+                strongest = strongest[is_chosen.topk(room).indices]
+        return Kept(strongest, total / count)
 
-            # The strongest patches come first, and the highest lots fill the room that is left.
-            strongest = logits.topk(STRONGEST, dim=0).indices.flatten()
-            stay = lots.index_fill(0, strongest, 2.0).topk(room).indices
-            features = features[stay]
-            lots = lots[stay]
-            logits = logits[stay]
-        torch.clear_autocast_cache()  # weights cast here carry no gradient
-        logits = torch.cat(all_logits)
-        return Scan(logits, Patches(features, lots), total / len(logits))
+    def forward(self, slides: Sequence[Kept], targets: Tensor, outlier_bonus: float = 0.0) -> Tensor:
+        """Each fold's log-probability of the true classes `targets` [B, heads]: [B, folds, heads], 0 if UNKNOWN."""
+        means = torch.stack([slide.mean for slide in slides])[:, None]
+        padded = pad_sequence([slide.strongest for slide in slides], batch_first=True)
+        patches = padded - CENTRING * means
+        if self.training:
+            patches = self.dropout(patches + SHIFT * torch.randn_like(means[..., :1]) * means.roll(1, dims=0))
+        logits = F.linear(patches, self.weight.flatten(0, 1)).float()  # [B, patches, folds * classes]
 
-    def slide_logits(self, logits: Tensor) -> Tensor:
-        """Every patch's logits [patches, findings] -> the slide's, [findings]."""
-        everything = torch.ones(1, len(logits), dtype=torch.bool, device=logits.device)
-        return pool(logits[None], everything, everything, self.config.focus)[0]
+        # A slide's logit is the mean of its strongest patches', of which it may have fewer than STRONGEST.
+        present = pad_sequence([torch.ones_like(slide.strongest[:, :1]) for slide in slides], batch_first=True).bool()
+        top = logits.gather(1, _strongest(logits.masked_fill(~present, -math.inf), padded - means, outlier_bonus))
+        counted = present[:, :STRONGEST]
+        pooled = top.masked_fill(~counted, 0).sum(1) / counted.sum(1)
+        pooled = pooled.view(len(slides), *self.bias.shape) + self.bias
 
-    def diagnose(self, scorer_logits: Tensor, mean: Tensor) -> Tensor:
-        """The slide's logits for the diagnoses: the scorer's, and the probe's of its mean feature."""
-        if self.probe is None:
-            return scorer_logits
-        return scorer_logits.lerp(self.probe(mean), self.probe.share)
+        log_probs = self._by_head(pooled).log_softmax(-1)
+        index = targets.clamp(min=0)[:, None, :, None].expand(-1, self.config.folds, -1, 1)
+        return log_probs.gather(3, index)[..., 0] * (targets != UNKNOWN)[:, None]
 
-    def set_probe_share(self, scorer_logits: Tensor, means: Tensor, diagnoses: Tensor, small: bool = False) -> None:
-        """From validation slides: one of the shares whose loss is within a standard error of the best one's.
+    def fit_probes(self, means: Tensor, targets: Tensor, folds: Tensor) -> None:
+        """From slides' means [N, width], their classes [N, heads] and the fold that holds out each, on the CPU."""
+        for fold in range(self.config.folds):
+            earlier = F.linear(means, self.probe_weight[fold].cpu(), self.probe_bias[fold].cpu())
+            for head, span in enumerate(self.spans):
+                taught = (folds != fold) & (targets[:, head] != UNKNOWN)
+                if taught.any():
+                    weight, bias = fit_probe(means[taught], targets[taught, head], earlier[taught, span])
+                    self.probe_weight[fold, span] += weight.to(self.weight.device)
+                    self.probe_bias[fold, span] += bias.to(self.weight.device)
 
-        A few dozen slides easily favour either by chance. The least share is taken, as only the scorer can see a
-        focus. But `small` bags have none to hide, and there the share nearest to half is: two opinions beat one.
-        """
-        assert self.probe is not None
-        probe_logits = self.probe(means.to(self.centre.device)).cpu()
-        losses = {}
-        for share in PROBE_SHARES:
-            logits = scorer_logits.lerp(probe_logits, share)
-            losses[share] = _cross_entropy(logits / fit_temperature(logits, diagnoses), diagnoses)
-        best = min(losses.values(), key=lambda by_slide: float(by_slide.mean()))
+    def fit_mix(self, head: int, parts: Tensor, targets: Tensor, allowed: Tensor) -> None:
+        """From held-out slides: a head's `parts` [N, its classes, 3], and which classes were true, and `allowed`."""
+        log_mix = torch.zeros(3, requires_grad=True)  # so that no part can count against itself
+        offset = torch.zeros(parts.size(1), requires_grad=True)
+        optimizer = torch.optim.LBFGS([log_mix, offset], max_iter=MIX_STEPS, line_search_fn="strong_wolfe")
 
-        preferred = 0.5 if small else 0.0
-        for share in sorted(PROBE_SHARES, key=lambda share: abs(share - preferred)):
-            excess = losses[share] - best
-            if excess.mean() <= excess.std(correction=0) / math.sqrt(len(excess)):
-                self.probe.share.fill_(share)
-                return
+        def loss_with_gradients() -> Tensor:
+            optimizer.zero_grad()
+            logits = (parts @ log_mix.exp() + offset).masked_fill(~allowed, -math.inf)
+            loss = F.cross_entropy(logits, targets, reduction="sum")
+            loss = (loss + MIX_PENALTY * (log_mix.square().sum() + offset.square().sum())) / len(parts)
+            loss.backward()
+            return loss
 
-    def remember(self, kept: Sequence[Patches], diagnoses: Tensor, term_logits: Tensor) -> Memory:
-        """What the decoder attends to: each slide's kept patches, with its findings added to every one of them."""
-        features, lots = _padded(kept)
-        present = lots != NO_PATCH
-        chosen = torch.arange(self.config.diagnoses, device=diagnoses.device) == diagnoses[:, None]
-        findings = torch.cat([chosen.float(), term_logits.sigmoid()], dim=1) @ self.finding_vectors
+        optimizer.step(loss_with_gradients)
+        self.mix[self.spans[head]] = log_mix.detach().exp().to(self.mix.device)
+        self.offset[self.spans[head]] = offset.detach().to(self.mix.device)
 
-        x = self.project(self.standardise(features)) + findings[:, None]
-        for layer in self.encoder:
-            x = layer(x, mask=present[:, None, None])
-        return self.decoder.remember(x, present)
+    # In use. A `fold` of None stands for the average of all.
 
-    def write(
-        self, memory: Memory, diagnoses: Tensor, beam: int = 1, length: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """As `search`, in the words of the diagnoses that `remember` was told."""
-        step = self.decoder.stepper(memory)
-        unusable = ~self.usable[diagnoses].repeat_interleave(beam, dim=0)
-        return self._search(lambda *state: step(*state).masked_fill(unusable, -math.inf), memory, beam, length)
+    @torch.no_grad()
+    def score_slide(self, chunks: Iterable[Tensor], fold: int | None = None) -> SlideLogits:
+        """From a slide's features, chunk by chunk. Only the patches' logits are held."""
+        total = torch.zeros_like(self.centre)
+        top = self.bias.new_empty(0, *self.bias.shape)
+        by_chunk = []
+        for chunk in chunks:
+            standard = self.standardise(chunk)
+            total += standard.sum(0)
+            with torch.autocast(standard.device.type, enabled=False):  # it is cheap, and thresholds are sharp
+                by_fold = F.linear(standard, self.weight.flatten(0, 1), self.bias.flatten()).view(-1, *self.bias.shape)
+            by_chunk.append(self.of_fold(by_fold.movedim(1, 0), fold))
 
-    def losses(
-        self, kept: Sequence[Patches], sample: int, rows: Tensor, diagnoses: Tensor, terms: Tensor, done: float
-    ) -> tuple[Tensor, Tensor]:
-        """The captions' loss and the scorer's, each a mean over slides, when the share `done` of training is over.
+            # Each fold has its own strongest patches, as it had when the thresholds were set.
+            top = torch.cat([top, by_fold])
+            top = top.topk(min(STRONGEST, len(top)), dim=0).values
+        logits = torch.cat(by_chunk).cpu()
+        return SlideLogits(logits, self.of_fold(top.mean(0), fold).cpu(), total.cpu() / len(logits))
 
-        A diagnosis of -1 is unknown.
-        """
-        # Score the kept patches again, with gradients. The random ones stand in for the whole slide's mean.
-        features, lots = _padded(kept)
-        present = lots != NO_PATCH
-        lowest_sampled = lots.topk(min(sample, lots.size(1))).values[:, -1:]
-        sampled = present & (lots >= lowest_sampled)
-        patch_logits = self.scorer(self.standardise(features))
-        logits = pool(patch_logits, present, sampled)
-        diagnosis_logits, term_logits = logits.split([self.config.diagnoses, self.config.terms], dim=1)
+    def parts(self, scored: SlideLogits, fold: int | None = None) -> Tensor:
+        """[classes, 3]: the slide's contrast, level and probe."""
+        level = scored.logits.mean(0)
+        return torch.stack([scored.strongest - level, level, self.probe(scored.mean, fold)], dim=1)
 
-        # Each slide should get its findings.
-        scorer_loss = _cross_entropy(diagnosis_logits, diagnoses).mean()
-        if self.config.terms:
-            scorer_loss = scorer_loss + F.binary_cross_entropy_with_logits(term_logits, terms)
+    def probe(self, mean: Tensor, fold: int | None = None) -> Tensor:
+        return F.linear(mean, self.of_fold(self.probe_weight, fold).cpu(), self.of_fold(self.probe_bias, fold).cpu())
 
-        # That alone can miss a focus for good: until it is among the strongest patches, it gets no gradient. So at
-        # first each random patch should get its slide's diagnosis too. In a small bag that is nearly true, and stays.
-        by_patch = _cross_entropy(patch_logits[..., : self.config.diagnoses].mT, diagnoses[:, None].expand_as(lots))
-        is_small = present.sum(1) <= SMALL_BAG
-        weight = is_small.float().clamp(min=PATCH_LOSS * (1 - done / PATCH_LOSS_ENDS))
-        scorer_loss = scorer_loss + (weight * _mean(by_patch[..., None], sampled)[:, 0]).mean()
+    def mixed(self, parts: Tensor) -> Tensor:
+        """[..., classes, 3] -> the slide's logits, [..., classes]."""
+        return (parts * self.mix.cpu()).sum(-1) + self.offset.cpu()
 
-        # The decoder is told the true diagnosis, so it learns to state whichever it is told. Terms are often not to
-        # be seen in a slide, so it gets the scorer's belief in them, and learns how far to trust that.
-        told = torch.where(diagnoses == UNKNOWN_SUBTYPE, diagnosis_logits.argmax(1), diagnoses)
-        memory = self.remember(kept, told, term_logits.detach())
-        caption_loss = -caption_log_probs(self.decoder, rows, memory).mean()
-        return caption_loss, scorer_loss
+    @property
+    def sharpness(self) -> Tensor:
+        """[classes]: a factor for patches' logits. The weight of contrast shows if training left them small."""
+        return self.mix[:, 0].clamp(min=1).cpu()
 
-    def set_region_limits(self, regions: Tensor, diagnoses: Tensor) -> None:
-        """From the `region_odds` [slides, diagnoses] of slides whose diagnosis is known."""
-        for diagnosis in diagnoses.unique().tolist():
-            self.region_limits[diagnosis] = usual_limits(regions[diagnoses == diagnosis])
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[..., classes]. Each head's sum to 1."""
+        return self._by_head(logits).softmax(-1)[..., self.slots.to(logits.device) >= 0]
 
+    def of_fold(self, tensor: Tensor, fold: int | None) -> Tensor:
+        """[folds, ...] -> [...]."""
+        if fold is None:
+            return (tensor.detach().movedim(0, -1) * self.fold_shares).sum(-1)
+        return tensor.detach()[fold]
 
-def pool(logits: Tensor, present: Tensor, sampled: Tensor, focus: float = FOCUS_IN_TRAINING) -> Tensor:
-    """[B, patches, findings] -> [B, findings]. The masks are [B, patches]: all but padding, and those for the mean."""
-    count = min(STRONGEST, logits.size(1))
-    strongest = logits.masked_fill(~present[..., None], -math.inf).topk(count, dim=1).values
-    real = torch.arange(count, device=logits.device) < present.sum(1, keepdim=True)  # a slide may have fewer
-    return focus * _mean(strongest, real) + (1 - focus) * _mean(logits, sampled)
+    def _by_head(self, logits: Tensor) -> Tensor:
+        """[..., classes] -> [..., heads, the largest's size], padded for a softmax."""
+        slots = self.slots.to(logits.device)
+        return logits[..., slots].masked_fill(slots < 0, -math.inf)
 
 
-def _cross_entropy(logits: Tensor, diagnoses: Tensor) -> Tensor:
-    return F.cross_entropy(logits, diagnoses, ignore_index=UNKNOWN_SUBTYPE, reduction="none")
+def _strongest(logits: Tensor, deviations: Tensor, outlier_bonus: float) -> Tensor:
+    """The places of each class's strongest patches, from their logits [..., patches, classes].
 
-
-def _mean(values: Tensor, mask: Tensor) -> Tensor:
-    return values.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
-
-
-def _padded(slides: Sequence[Patches]) -> Patches:
-    """With a batch dimension in front."""
-    return Patches(
-        features=pad_sequence([slide.features for slide in slides], batch_first=True),
-        lots=pad_sequence([slide.lots for slide in slides], batch_first=True, padding_value=NO_PATCH),
-    )
+    A focus gets no gradient until it is among them. So early in training, `outlier_bonus` favours the patches whose
+    `deviations` from their slide's mean are largest.
+    """
+    if outlier_bonus:
+        logits = logits + outlier_bonus * deviations.norm(dim=-1, keepdim=True)
+    return logits.topk(min(STRONGEST, logits.size(-2)), dim=-2).indices

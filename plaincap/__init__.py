@@ -20,9 +20,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .engine.api import Captioner, Result, evaluate, load
+    from .engine.api import evaluate, load
+    from .engine.infer.captioner import Captioner
+    from .engine.infer.results import Result
 
 __all__ = ["Captioner", "Result", "evaluate", "load"]
+_MODULES = {"Captioner": "infer.captioner", "Result": "infer.results", "evaluate": "api", "load": "api"}
 
 _HERE = Path(__file__).resolve().parent
 _FOLDERS = ("nets", "data", "metrics", "engine")
@@ -32,7 +35,7 @@ def __getattr__(name: str) -> object:
     """The API is imported on first use, so that score.py and the metrics do not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".engine.api", __name__), name)
+    return getattr(importlib.import_module(f".engine.{_MODULES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -17,7 +17,7 @@ sys.path.insert(0, sys.argv[1])
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pretend_gpu
 
-from plaincap.engine import fit, update
+from plaincap.engine.train import loop
 
 # torch.cuda.device() asks the driver, which the pretend GPU does not stand in for.
 torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
@@ -35,8 +35,8 @@ def source_of(wait):
 
 def run(script, *flags):
     seen = {"waits": Counter(), "epochs": 0, "steps": 0, "cudnn_attention": False}
-    train_epoch = fit._Loop.train_epoch
-    step = update.Updater.__call__
+    train_epoch = loop._Loop.train_epoch
+    step = loop.Updater.__call__
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def watched_epoch(*arguments):
@@ -54,15 +54,15 @@ def run(script, *flags):
         seen["cudnn_attention"] |= torch.backends.cuda.cudnn_sdp_enabled()
         return attend(*arguments, **keywords)
 
-    fit._Loop.train_epoch = watched_epoch
-    update.Updater.__call__ = watched_step
+    loop._Loop.train_epoch = watched_epoch
+    loop.Updater.__call__ = watched_step
     torch.nn.functional.scaled_dot_product_attention = watched_attention
     try:
         with redirect_stdout(sys.stderr):
             seen["code"] = importlib.import_module(script).main(list(flags))
     finally:
-        fit._Loop.train_epoch = train_epoch
-        update.Updater.__call__ = step
+        loop._Loop.train_epoch = train_epoch
+        loop.Updater.__call__ = step
         torch.nn.functional.scaled_dot_product_attention = attend
     return seen
 

@@ -7,7 +7,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train_ptsn
-from engine.fit import fit
+from engine.train.loop import fit
 
 
 def fit_and_write(model, stage, run, before):

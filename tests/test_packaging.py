@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from toys import ROOT, arguments, lines
+from toys import ROOT, arguments, copy_model, lines
 
 import caption
 
@@ -40,10 +40,7 @@ def test_each_standalone_file_and_each_model_with_its_named_siblings_runs_its_ex
             shutil.copy(ROOT / folder / f"{name}.py", tmp_path / name)
             jobs[name] = tmp_path / name
     for name in ("sgmt", "ptsn"):
-        (tmp_path / name / "mine").mkdir(parents=True)
-        sentence = (ROOT / f"nets/{name}.py").read_text().split("Copy it with ")[1].split(", into")[0]
-        for file in [f"{name}.py", *sentence.replace(" and", ",").split(", ")]:
-            shutil.copy(ROOT / "nets" / file, tmp_path / name / "mine")
+        copy_model(name, tmp_path / name / "mine")
         jobs[f"mine.{name}"] = tmp_path / name
     pairs = [str(part) for module, folder in jobs.items() for part in (folder, module)]
     done = subprocess.run([sys.executable, "-I", "-c", EXAMPLES, *pairs], capture_output=True, text=True, cwd=tmp_path)

@@ -14,12 +14,14 @@ from toys import ROOT, write_table
 
 import plaincap
 import train_sgmt
-from engine.status import faults_of
-from engine.wording import stating
+from engine.infer.uncertainty import faults_of
+from engine.migrate import stating
+from engine.train.whole_decoder import probe_share
 from metrics.diagnosis import learn_rule
 from nets import probe
 from nets.checkpoint import load_checkpoint
-from nets.whole import Patches, WholeConfig, WholeSGMT
+from nets.whole import Patches
+from nets.whole_decoder import WholeConfig, WholeSGMT
 
 SMALL = ["--width", 16, "--heads", 2, "--hidden", 32, "--device", "cpu", "--lr", 0.01, "--batch", 8]
 KINDS = list(ENGLISH["kinds"])
@@ -130,7 +132,7 @@ def test_a_model_of_version_0_2_writes_a_diagnosis_in_its_own_words_whatever_the
     torch.nn.init.normal_(model.decoder.head.weight)  # a decoder that says anything
     kept = [Patches(torch.randn(6, model.feature_width), torch.rand(6))]
     told = torch.tensor([0])
-    tokens, _ = model.write(model.remember(kept, told, torch.zeros(1, model.config.terms)), told, beam=2)
+    tokens, _ = model.write(model.encode_patches(kept, told, torch.zeros(1, model.config.terms)), told, beam=2)
     assert model.usable[0, tokens[0]].all() and not model.usable[0].all()
 
 
@@ -203,7 +205,7 @@ def test_validation_gives_the_say_to_whichever_knows_the_diagnosis(informed):
     knows = torch.eye(3)[diagnoses] + 0.5 * torch.randn(300, 3)
     guesses = 5 * torch.randn(300, 3)
     logits, means = (knows, guesses) if informed == "scorer" else (guesses, knows)
-    model.set_probe_share(logits, means, diagnoses)
+    model.probe.share.fill_(probe_share(logits, model.probe(means), diagnoses))
     torch.testing.assert_close(model.diagnose(logits, means), knows)
 
 
@@ -213,5 +215,5 @@ def test_a_probe_that_is_better_only_by_chance_gets_no_say_or_half_in_small_bags
     model.probe.weight.copy_(torch.eye(2))
     logits = torch.tensor([[2.0, 0.0]] * 16 + [[0.0, 2.0]] * 4)
     means = logits + torch.tensor([[0.6, 0.0], [-0.5, 0.0]] * 10)
-    model.set_probe_share(logits, means, torch.zeros(20, dtype=torch.long), small)
+    model.probe.share.fill_(probe_share(logits, model.probe(means), torch.zeros(20, dtype=torch.long), small))
     assert model.probe.share == share

@@ -17,7 +17,7 @@ import plaincap
 import score
 import train_ptsn
 import train_sgmt
-from engine.slides import SlideCaptioner
+from engine.infer.captioner import SlideCaptioner
 
 PINNED = ROOT / "tests/format2"
 WHOLE = PINNED / "runs/whole-finished/model.pt"

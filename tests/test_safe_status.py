@@ -190,7 +190,7 @@ def test_a_photo_model_that_gives_the_usual_caption_marks_nothing_ok(toy_data, t
 
 
 def test_the_binomial_test_is_scipys():
-    from nets.doubt import SIGNIFICANCE, beats_guessing
+    from engine.train.evaluate import SIGNIFICANCE, beats_guessing
 
     rng = np.random.default_rng(0)
     for count in rng.integers(1, 400, 300).tolist():

@@ -3,12 +3,17 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from data.tables import SlideRow
+from engine.scoring import Item, score
+from metrics.clinical import Prediction
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = ["--preset", "demo", "--width", "16", "--heads", "2", "--hidden", "32", "--layers", "1", "--device", "cpu"]
@@ -65,3 +70,21 @@ def write_bags(folder, parts=("train",) * 12 + ("val",) * 4 + ("test",) * 4, row
         np.save(folder / f"features/s{i:02d}.npy", rng.normal(3 * (i % 2), size=(rows, 8)).astype(np.float32))
     write_table(folder / "captions.csv", table)
     return folder
+
+
+def copy_model(name, folder):
+    """The files that a model's docstring lists, as a package of the user's own."""
+    folder.mkdir(parents=True)
+    sentence = (ROOT / f"nets/{name}.py").read_text().split("Copy it with ")[1].split(", into")[0]
+    files = [f"{name}.py", *sentence.replace(" and", ",").split(", ")]
+    return [shutil.copy(ROOT / file if "/" in file else ROOT / "nets" / file, folder) for file in files]
+
+
+def scoreboard(systems, references, training):
+    """The "systems" of scores.json, for these captions."""
+    items = [
+        Item(SlideRow(str(i), ""), texts, caption, Prediction(None), None)
+        for i, (caption, texts) in enumerate(zip(systems["model"], references, strict=True))
+    ]
+    others = {name: captions for name, captions in systems.items() if name != "model"}
+    return score(items, False, others, training).figures["systems"]

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from data import bags
 from data.bags import Bag
 from data.inputs import find_slides
 from data.sampling import Plan, draw, sample
@@ -44,11 +43,6 @@ def test_draws_are_uniform_and_differ_by_slide_and_seed():
     assert np.bincount(patches.ravel()) == pytest.approx([1200] * 10, rel=0.1)
     assert np.bincount(views.ravel()) == pytest.approx([1500] * 8, rel=0.1)
     assert len({tuple(sample(Numbers(name, 99), Plan(9), seed).used) for name in "ab" for seed in (0, 1)}) == 4
-
-
-def test_sampling_can_be_imported_from_bags_too():
-    assert (bags.Plan, bags.draw, bags.sample) == (Plan, draw, sample)
-    assert isinstance(sample(Numbers("a", 3), Plan(1), 0), bags.Sample)
 
 
 def make(root, names):

@@ -19,8 +19,8 @@ from data.bags import FeatureFile
 from data.cases import CaseBag, cases_of, read_cases
 from data.streaming import Stream
 from data.tables import SlideRow, read_slide_table
-from engine import cohort
-from engine.cohort import Cohort
+from engine.train import slide_data
+from engine.train.slide_data import Cohort
 
 PINNED = ROOT / "tests/format1"
 CASES = [f"c{i}" for i in range(8)]
@@ -154,7 +154,7 @@ def test_a_run_that_began_with_one_row_a_bag_goes_on_so(tmp_path, monkeypatch):
     """The pinned run's table has no case column, so here all slides with one text are a case."""
     data = PINNED / "data/sgmt"
     rows = [replace(row, case=row.text) for row in read_slide_table(data / "captions.csv", print)]
-    monkeypatch.setattr(cohort, "read_slide_table", lambda *_: rows)
+    monkeypatch.setattr(slide_data, "read_slide_table", lambda *_: rows)
     began = json.loads((PINNED / "runs/sgmt-half/run.json").read_text())["fixed"]["data"]
     new, resumed = Cohort.find(data, run=tmp_path), Cohort.find(data, run=PINNED / "runs/sgmt-half")
     assert resumed.fingerprint().whole == began

@@ -17,8 +17,9 @@ from data.tables import SlideRow
 from data.truth import field_names, has_nothing_false, verdicts
 from data.vocab import Vocab
 from data.words import looks_like_an_identifier
-from engine.labels import label_slides
-from engine.texts import CAPTIONS, shared_findings, taught_texts, without_rare_words
+from engine.infer.results import CAPTIONS
+from engine.train.slide_setup import shared_findings, taught_texts, without_rare_words
+from engine.train.whole_decoder import label_slides
 
 
 def rows_of(texts, subtype=None):

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 
-from data import annotations, demo, features, images, inputs, photos, references, slides, tables
+from data import demo, features, images
+from data.annotations import read_annotations
+from data.caption_files import find_annotations
+from data.cells import read_text
+from data.inputs import find_photos, find_slides, is_photo, reading_of
+from data.kinds import file_kind
+from data.photos import read_photo_set
+from data.predictions import read_results
+from data.references import read_references
+from data.slides import find_table, match_table
+from data.tables import read_slide_table, read_table
 
 
 def quiet(_):
@@ -23,22 +33,22 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("slides/captions.csv", tables.read_text),
-        ("slides/captions.csv", lambda path: tables.read_table(path, quiet)),
-        ("slides/captions.csv", lambda path: tables.read_slide_table(path, quiet)),
-        ("slides/captions.csv", lambda path: slides.match_table(path, ["slide-001"], quiet)),
-        ("slides", slides.find_table),
-        ("slides", lambda path: inputs.find_slides(path, "auto", 32)),
-        ("slides/slide-000", lambda path: inputs.reading_of(inputs.find_slides(path, "auto", 32), path)),
-        ("scenes/images", inputs.find_photos),
-        ("scenes/images/scene-0000.png", inputs.is_photo),
+        ("slides/captions.csv", read_text),
+        ("slides/captions.csv", lambda path: read_table(path, quiet)),
+        ("slides/captions.csv", lambda path: read_slide_table(path, quiet)),
+        ("slides/captions.csv", lambda path: match_table(path, ["slide-001"], quiet)),
+        ("slides", find_table),
+        ("slides", lambda path: find_slides(path, "auto", 32)),
+        ("slides/slide-000", lambda path: reading_of(find_slides(path, "auto", 32), path)),
+        ("scenes/images", find_photos),
+        ("scenes/images/scene-0000.png", is_photo),
         ("scenes/images/scene-0000.png", images.is_image),
-        ("scenes/images/scene-0000.png", slides.file_kind),
-        ("scenes/captions.csv", lambda path: annotations.read_annotations(path, quiet)),
-        ("scenes", photos.find_annotations),
-        ("scenes", lambda path: photos.read_photo_set(path, 0, quiet, images=path)),
-        ("scenes", references.read_references),
-        ("results.json", references.read_predictions),
+        ("scenes/images/scene-0000.png", file_kind),
+        ("scenes/captions.csv", lambda path: read_annotations(path, quiet)),
+        ("scenes", find_annotations),
+        ("scenes", lambda path: read_photo_set(path, 0, quiet, images=path)),
+        ("scenes", read_references),
+        ("results.json", read_results),
         ("a.npy", features.feature_shape),
         ("a.npy", lambda path: features.read_features(path, np.array([1])).tolist()),
         ("a.npy", lambda path: [features.read_coords(path)]),

@@ -12,10 +12,9 @@ from toys import arguments, launch, lines, write_bags
 import caption
 import plaincap
 from engine.devices import World, pick_dtype
-from engine.update import Updater
-from nets.layers import END, Decoder
-from nets.long import caption_log_probs
-from nets.pixels import MOVES, RECOLOURINGS, augment, distort
+from engine.train.augment import MOVES, RECOLOURINGS, augment, distort
+from engine.train.loop import Updater
+from nets.layers import END, Decoder, caption_log_probs
 from nets.swin import Swin, SwinConfig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

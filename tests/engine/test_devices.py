@@ -15,9 +15,10 @@ from plaincap.data.bags import SlideFile
 from plaincap.data.cases import CaseBag
 from plaincap.data.sampling import Plan, sample
 from plaincap.data.streaming import Stream
-from plaincap.engine import console, devices, update
+from plaincap.engine import console, devices
 from plaincap.engine.devices import World
-from plaincap.engine.readings import encode_slides
+from plaincap.engine.infer.voting import encode_slides
+from plaincap.engine.train import loop
 from plaincap.nets import checkpoint
 from plaincap.nets.kmeans import gaussian_mixture
 
@@ -118,7 +119,7 @@ def test_bad_steps_are_skipped_and_lower_the_scale_only_in_fp16(dtype, scale, mo
     model = torch.nn.Linear(1, 1)
     start = model.weight.clone()
     groups = [{"params": list(model.parameters()), "lr": 0.1}]
-    step = update.Updater(model, lambda x: {"loss": model(x).float().sum()}, groups, 1.0, World(CPU.device, dtype))
+    step = loop.Updater(model, lambda x: {"loss": model(x).float().sum()}, groups, 1.0, World(CPU.device, dtype))
     for _ in range(3):
         step([([torch.tensor([torch.nan])], 1.0)], 1.0)
     assert torch.equal(model.weight, start) and step.failures == 3
@@ -132,7 +133,7 @@ def test_attention_avoids_cudnn_in_our_forward_and_backward_passes_alone():
     model.register_forward_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
     model.weight.register_hook(lambda _: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
     groups = [{"params": list(model.parameters()), "lr": 0.1}]
-    update.Updater(model, lambda x: {"loss": model(x).sum()}, groups, 1.0, CPU)([([torch.ones(1)], 1.0)], 1.0)
+    loop.Updater(model, lambda x: {"loss": model(x).sum()}, groups, 1.0, CPU)([([torch.ones(1)], 1.0)], 1.0)
     model(torch.ones(1))
     assert enabled == [False, False, True]
 
@@ -151,8 +152,8 @@ def test_clustering_uses_nothing_that_apples_gpu_lacks():
     assert sorted(set(labels.tolist())) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("phrase", sorted({*console.NO_MEMORY, *checkpoint.OUT_OF_MEMORY} - {"out of memory"}))
+@pytest.mark.parametrize("phrase", console.NO_MEMORY)
 def test_the_scripts_and_the_checkpoint_reader_know_the_same_lack_of_memory(phrase):
-    for module in (console, checkpoint):
-        assert module.is_out_of_memory(RuntimeError(f"mmap: {phrase.capitalize()} (12)"))
-        assert not module.is_out_of_memory(RuntimeError("invalid header"))
+    message = f"mmap: {phrase.capitalize()} (12)"
+    assert console.is_out_of_memory(RuntimeError(message)) and checkpoint.NO_MEMORY.search(message)
+    assert not console.is_out_of_memory(RuntimeError("invalid header"))

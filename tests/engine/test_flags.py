@@ -11,8 +11,7 @@ import train_ptsn
 import train_sgmt
 from data.images import read_patch, read_photo
 from data.vocab import END
-from engine import photo_setup
-from engine.fit import fit
+from engine.train.loop import fit
 from metrics.reward import Reward
 from nets.checkpoint import load_checkpoint
 from nets.ptsn import PTSN
@@ -148,13 +147,13 @@ def test_a_flag_changes_the_weights(kind, flags, train):
 
 
 def test_keep_chooses_between_the_best_epoch_and_the_last(train, monkeypatch):
-    from engine.evaluate import Examiner
+    from engine.train.evaluate import Evaluator
 
     def ever_worse(self, slides, **changes):
         self.calls = getattr(self, "calls", 0) + 1
         return {"BLEU_4": 1 / self.calls, "subtype_probability": 0.0}
 
-    monkeypatch.setattr(Examiner, "quick_scores", ever_worse)
+    monkeypatch.setattr(Evaluator, "quick_scores", ever_worse)
     for keep in ("best", "last"):
         out = train("sgmt", "--epochs", 2, "--keep", keep)
         assert same(weights(out / "model.pt"), weights(out / "resume.pt", "model")) == (keep == "last")
@@ -172,7 +171,7 @@ def test_each_photos_beams_are_rewarded_against_its_own_captions(train, watch, t
 
 
 def test_the_decoder_and_the_prototypes_start_from_the_word_vectors(train, monkeypatch):
-    monkeypatch.setattr(photo_setup, "word_vectors", lambda _, words, *more: torch.eye(len(words), 16))
+    monkeypatch.setattr(train_ptsn, "word_vectors", lambda _, words, *more: torch.eye(len(words), 16))
     head = weights(train("ptsn", "--epochs", 0) / "model.pt")["decoder.head.weight"][END + 1 :]
     assert torch.equal(head, torch.eye(len(head), 16))
 

@@ -12,7 +12,7 @@ from toys import lines, weights
 import caption
 import plaincap
 from data.photos import read_photo_set
-from engine.starter import STARTER, checkpoint_file, default_checkpoint
+from engine.api import STARTER, checkpoint_file, default_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,8 @@ import pytest
 
 from bench.coverage import PATIENTS, Design, coverage
 from metrics import clinical
-from metrics.clinical import FAILED, Prediction, clinical_scores, compare_accuracy
-from metrics.figures import auroc
-from metrics.resampling import Student, wilson
-from metrics.scores import compare, evaluate, intervals, mean_interval
+from metrics.clinical import FAILED, Prediction, auroc, clinical_scores, compare_accuracy
+from metrics.scores import Student, compare, evaluate, intervals, mean_interval, wilson
 
 
 def called(subtypes):

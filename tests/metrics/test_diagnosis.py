@@ -7,7 +7,8 @@ import pytest
 
 from metrics.baselines import commonest, commonest_by_subtype
 from metrics.bleu import bleu, bleu_counts
-from metrics.diagnosis import learn_rule, slide_scores, stated
+from metrics.clinical import stated_scores
+from metrics.diagnosis import learn_rule, stated
 from metrics.scores import evaluate
 from metrics.tokenizer import tokenize
 
@@ -102,6 +103,12 @@ def test_gastric_baselines_land_near_independent_measurements(shared):
             counts = bleu_counts([tokens[text] for text in system], [[tokens[text]] for text in references])
             found.append(bleu(counts.sum(axis=0))[3])
     assert np.reshape(found, (10, 2)).mean(axis=0) == pytest.approx([0.323, 0.651], abs=0.026)
+
+
+def slide_scores(rule, captions, references, truth, head):
+    return stated_scores(
+        [stated(rule, text) for text in captions], [stated(rule, text) for text in references], truth, head
+    )
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

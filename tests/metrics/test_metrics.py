@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import ROOT
+from toys import ROOT, scoreboard
 
+from engine.scoring import format_scoreboard
 from metrics import scores as scores_module
-from metrics.baselines import commonest, commonest_by_subtype, format_scoreboard, habits, scoreboard
+from metrics.baselines import commonest, commonest_by_subtype, habits
 from metrics.bleu import bleu, bleu_counts
 from metrics.cider import cider
 from metrics.meteor import EXACT_STEM
@@ -150,7 +151,7 @@ def test_habits():
 
 def test_scoreboard_survives_json_and_prints_as_a_table():
     candidates, references = drawn(10, 1, 0.8)
-    board = scoreboard({"model": candidates, "constant": [candidates[0]] * 10}, references, candidates[:1], print)
+    board = scoreboard({"model": candidates, "constant": [candidates[0]] * 10}, references, candidates[:1])
     assert json.loads(json.dumps(board)) == board
     assert board["model"]["scores"] == evaluate(candidates, references).corpus
     assert (board["constant"]["distinct_captions"], board["constant"]["copied_from_training"]) == (1, 1)

@@ -1,15 +1,21 @@
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from toys import ROOT
+from toys import copy_model
 
-from nets import ptsn
-from nets.backbones import BACKBONES, PHOTO_BACKBONES, SLIDE_BACKBONES, Backbone, find_backbone, rename_weights
-from nets.convnet import TinyNet
-from nets.pixels import Normalisation
+from nets.backbones import (
+    BACKBONES,
+    PHOTO_BACKBONES,
+    SLIDE_BACKBONES,
+    Backbone,
+    Normalisation,
+    TinyNet,
+    build_for_photos,
+    find_backbone,
+    rename_weights,
+)
 from nets.ptsn import PTSN, PTSNConfig
 from nets.sgmt import SGMT, SGMTConfig
 from nets.swin import SWIN
@@ -20,7 +26,7 @@ SMALL = {"words": 9, "width": 8, "heads": 2, "hidden": 8, "layers": 1}
 
 def test_the_choices_cover_every_architecture():
     assert SLIDE_BACKBONES == ("resnet18", "tiny")
-    assert PHOTO_BACKBONES == ptsn.BACKBONES == (*SWIN, *VIT, "tiny")
+    assert (*SWIN, *VIT, "tiny") == PHOTO_BACKBONES
     for name, config in (SWIN | VIT).items():
         assert BACKBONES[name].size == config.size
         assert BACKBONES[name].weights is None or f"-{config.size}" in BACKBONES[name].weights
@@ -31,7 +37,7 @@ def test_the_choices_cover_every_architecture():
 )
 def test_a_photo_of_the_tables_size_gives_the_published_grid(name, cells, width):
     with torch.device("meta"):
-        backbone, size = ptsn.build_backbone(name, drop_path=0.25)
+        backbone, size = build_for_photos(name, drop_path=0.25), find_backbone(name).size
         assert backbone.eval()(torch.empty(2, 3, size, size)).shape == (2, cells, width)
     assert backbone.width == width
     assert name == "tiny" or backbone.config.drop_path == 0.25
@@ -86,17 +92,14 @@ def test_weights_are_renamed_by_their_own_architecture():
 
 def test_a_copy_with_the_named_siblings_builds_that_models_backbones(tmp_path):
     for name in ("sgmt", "ptsn"):
-        (tmp_path / f"my_{name}").mkdir()
-        sentence = (ROOT / f"nets/{name}.py").read_text().split("Copy it with ")[1].split(", into")[0]
-        for file in [f"{name}.py", *sentence.replace(" and", ",").split(", ")]:
-            shutil.copy(ROOT / "nets" / file, tmp_path / f"my_{name}")
+        copy_model(name, tmp_path / f"my_{name}")
     assert not (tmp_path / "my_sgmt/swin.py").exists()
     script = """
 import torch
 from my_sgmt.sgmt import SGMT, SGMTConfig
-from my_ptsn.ptsn import build_backbone
+from my_ptsn.backbones import build_for_photos
 with torch.device("meta"):
-    print(SGMT(SGMTConfig(9, 2, layers=1)).feature_width, *(build_backbone(name)[1] for name in ("swin-t", "vit-b")))
+    print(SGMT(SGMTConfig(9, 2, layers=1)).feature_width, build_for_photos("swin-t").width)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout == "512 224 224\n", done.stderr
+    assert done.stdout == "512 768\n", done.stderr

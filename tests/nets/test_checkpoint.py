@@ -30,7 +30,7 @@ def test_every_field_is_saved_and_those_with_a_default_may_be_absent(tmp_path):
         torch.save({key: value for key, value in saved.items() if key != item.name}, path)
         default = item.default if item.default_factory is MISSING else item.default_factory()
         if default is MISSING:
-            with pytest.raises(ValueError, match="model.pt: .*do not fit"):
+            with pytest.raises(ValueError, match=f"model.pt: it lacks its {item.name}"):
                 load_checkpoint(path)
         else:
             assert getattr(load_checkpoint(path), item.name) == default

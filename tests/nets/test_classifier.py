@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu, norm
 
-from engine.checks import stratified_z
-from nets.classifier import CENTRING, STRONGEST, ClassifierConfig, SlideClassifier
-from nets.doubt import NOTHING_IS_OK, least_confidence
-from nets.regions import joint_limits
+from engine.infer.regions import joint_limits
+from engine.train.evaluate import NOTHING_IS_OK, least_confidence
+from engine.train.whole_checks import stratified_z
+from nets.whole import CENTRING, STRONGEST, ClassifierConfig, SlideClassifier
 
 seeded = settings(max_examples=30, derandomize=True, deadline=None)
 
@@ -50,8 +50,10 @@ def test_in_use_a_slides_parts_are_the_average_of_its_folds(count, chunk):
     model = classifier()
     torch.nn.init.normal_(model.probe_weight)
     slide = torch.randn(count, 6)
-    by_fold = [model.parts(model.scan([slide], fold), fold) for fold in range(2)]
-    torch.testing.assert_close(model.parts(model.scan(slide.split(chunk))), 0.25 * by_fold[0] + 0.75 * by_fold[1])
+    by_fold = [model.parts(model.score_slide([slide], fold), fold) for fold in range(2)]
+    torch.testing.assert_close(
+        model.parts(model.score_slide(slide.split(chunk))), 0.25 * by_fold[0] + 0.75 * by_fold[1]
+    )
 
     logits = (model.standardise(slide) @ model.weight[1].T + model.bias[1]).detach()
     torch.testing.assert_close(by_fold[1][:, 0], strongest(logits) - logits.mean(0))

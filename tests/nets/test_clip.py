@@ -6,8 +6,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nets.clip import clip_vectors, load_clip
-from nets.wordvectors import word_vectors
+from nets.word_vectors import clip_vectors, load_clip, word_vectors
 
 MERGES = "t h|i n|a a|th e</w>|in g</w>|d o|do g</w>|aa a|Ã ©</w>|' s</w>|# #|a t</w>|c at</w>"
 WORDS = ["the", "dog", "dog's", "Café", "skating", "t-shirt", "4x4", "cat", "<pad>", "犬", "aaaaa"]

@@ -11,11 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.graphs import Replayed
-from nets.ensemble import Ensemble
+from engine.infer.photos import Replayed
+from nets.backbones import orient
 from nets.layers import END, PAD
 from nets.packed import pack_linears
-from nets.pixels import orient
+from nets.ptsn import Ensemble
 from nets.search import SpecialIds, favour_words, search
 from nets.swin import Swin, SwinConfig
 
@@ -40,7 +40,7 @@ def test_a_packed_layer_gives_the_plain_layers_result(rows, before, after, bias,
 @torch.no_grad()
 def test_packed_models_give_the_same_captions_and_attention():
     model, photos = ptsn().eval(), pixels(3, 64)
-    torch.testing.assert_close(*(Ensemble([one], 3)([photos], attention=True) for one in (model, packed(model))))
+    torch.testing.assert_close(*(Ensemble([one], 3).search([photos], attention=True) for one in (model, packed(model))))
     model, features, draws = sgmt().eval(), torch.randn(4, 64), torch.tensor([[0, 1, 2], [3, -1, -1]])
     torch.testing.assert_close(*(one.search(one.encode(features, draws)[0]) for one in (model, packed(model))))
     swin = Swin(SwinConfig(size=64, window=4, embed=16, depths=(2, 2), heads=(2, 4))).eval()
@@ -67,8 +67,8 @@ def test_captioning_can_be_recorded_as_it_never_reads_a_value_or_mixes_devices(m
                 store |= {
                     k: torch.empty(t.shape, dtype=t.dtype, device="cuda") for k, t in store.items() if t is not None
                 }
-        tokens, _ = Ensemble([model], 3)([torch.empty(2, 64, 64, 3, dtype=torch.uint8, device="cuda")])
-    assert tokens.is_cuda and tokens.shape == (2, model.config.length)
+        tokens = Ensemble([model], 3).search([torch.empty(2, 64, 64, 3, dtype=torch.uint8, device="cuda")]).tokens
+    assert tokens.is_cuda and tokens.shape == (2, 3, model.config.length)
 
 
 def test_a_shape_is_recorded_once_it_recurs_and_replays_take_new_inputs(monkeypatch):

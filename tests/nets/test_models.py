@@ -4,13 +4,13 @@ import pytest
 import torch
 import torchvision
 
-from nets.convnet import ResNet18, fold_batch_norm
+from engine.infer.voting import hold_votes
+from engine.train.augment import augment
+from nets.backbones import IMAGENET, Intake, ResNet18, fold_batch_norm, orient
 from nets.layers import END, PAD
-from nets.pixels import IMAGENET, Intake, augment, orient
 from nets.ptsn import PTSN, PTSNConfig
 from nets.sgmt import SGMT, SGMTConfig, vote
 from nets.swin import Swin, SwinConfig
-from nets.voting import hold_votes
 from nets.weights import load_strict
 
 
@@ -52,7 +52,7 @@ def test_patch_order_padding_and_batch_mates_change_nothing(subtypes):
     _, beside = hold_votes(model, [features[3:], features[:3]], draws, attention=True)
     assert alone.captions == beside.captions
     torch.testing.assert_close(vars(alone) | {"captions": 0}, vars(beside) | {"captions": 0}, atol=1e-5, rtol=1e-4)
-    assert alone.attention.mean() == pytest.approx(1)
+    assert alone.attention[0].mean() == pytest.approx(1)
 
 
 def test_the_loss_is_equation_3():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pretrained import downloaded
 
 from nets.prototypes import build_tree, concept_words
-from nets.wordvectors import BERT, bert_vectors, cooccurrence_vectors, resize, word_pieces, word_vectors
+from nets.word_vectors import BERT, bert_vectors, cooccurrence_vectors, resize, word_pieces, word_vectors
 
 CAPTIONS = [
     f"a {colour} {animal} {verb} on the grass".split()

@@ -10,8 +10,8 @@ from test_photos import coco, karpathy, make
 from data.annotations import read_annotations
 from data.predictions import SavedResult, read_predictions, read_results
 from data.references import Reference, read_references
-from engine.results import open_results
-from engine.writers import output_format
+from engine.infer.output import open_results
+from engine.infer.results import output_format
 
 
 @pytest.mark.parametrize(

@@ -160,13 +160,14 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from data.images import open_image
-from data.references import read_predictions, read_references
+from data.predictions import read_results
+from data.references import read_references
 from data.tiling import Slide
 assert "torch" not in sys.modules
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 300 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-readers = {".png": open_image, ".jpg": lambda path: Slide(path, 64, 0.5, 0.5), ".jsonl": read_predictions}
+readers = {".png": open_image, ".jpg": lambda path: Slide(path, 64, 0.5, 0.5), ".jsonl": read_results}
 for path in map(Path, sys.argv[1:]):
     try:
         readers.get(path.suffix, read_references)(path)

@@ -1,19 +1,18 @@
 """In a model that votes, a diagnosis that several votes state is never outvoted in silence."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from toys import ROOT
 
 from data.bags import PatchFiles
-from data.sampling import Plan
 from data.vocab import Vocab
 from engine.devices import World
-from engine.readings import read_slides
-from engine.slides import judge
+from engine.infer.uncertainty import judge
+from engine.infer.voting import CaptionShare, hold_votes, vote_on_slides
 from nets.checkpoint import load_checkpoint
-from nets.voting import CaptionShare
 
 PINNED = ROOT / "tests/format1"
 TUBULAR = "Tubular adenocarcinoma."
@@ -26,11 +25,18 @@ def judged(votes):
     checkpoint = load_checkpoint(PINNED / "sgmt.pt")
     checkpoint.doubt["threshold"] = 0.0
     bag = PatchFiles("slide", [str(path) for path in sorted((PINNED / "sgmt/slide-000").iterdir())], 32)
-    (reading,) = read_slides(checkpoint.model, [bag], Plan(5, 10, views=1), 0, World(torch.device("cpu")))
+    checkpoint.decoding |= {"patches": 5, "votes": 10}
+    checkpoint.preprocessing["views"] = 1
     vocab = Vocab(**checkpoint.vocabulary)
     captions = [CaptionShare(tuple(vocab.encode(text)), count / 10) for text, count in votes.items()]
-    ballot = replace(reading.ballot, captions=captions, attention_by_caption=list(torch.eye(5)[: len(votes)]))
-    return judge(checkpoint, replace(reading, ballot=ballot))
+
+    def rigged(*args):
+        (ballot,) = hold_votes(*args)
+        return [replace(ballot, captions=captions, attention=list(torch.eye(5)[: len(votes)]))]
+
+    with mock.patch("engine.infer.voting.hold_votes", rigged):
+        (decoded,) = vote_on_slides(checkpoint, [bag], World(torch.device("cpu")))
+    return judge(checkpoint, decoded)
 
 
 def test_votes_for_another_diagnosis_count_together_whatever_their_wording():

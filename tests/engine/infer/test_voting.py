@@ -7,8 +7,8 @@ import pytest
 import torch
 from test_models import sgmt
 
+from engine.infer.voting import hold_votes
 from nets.layers import END
-from nets.voting import hold_votes
 
 
 @torch.no_grad()
@@ -50,4 +50,4 @@ def test_each_slides_ballot_is_the_count_of_its_own_votes():
             for patch, share in one["attention"].items():
                 seen[patch].append(share)
         expected = [fmean(seen[patch]) if patch in seen else torch.nan for patch in range(len(slide_features))]
-        assert ballot.attention.tolist() == pytest.approx(expected, rel=1e-4, nan_ok=True)
+        assert ballot.attention[0].tolist() == pytest.approx(expected, rel=1e-4, nan_ok=True)

@@ -10,7 +10,7 @@ import train_ptsn
 from data.images import read_photo
 from data.photos import read_photo_set
 from data.vocab import END, Vocab
-from engine.curves import curves
+from engine.pages.report import curves
 from metrics.tokenizer import tokenize
 from nets.checkpoint import load_checkpoint
 
@@ -59,7 +59,7 @@ def test_the_page_reloads_until_the_run_ends_and_a_kill_loses_no_report(
         shutil.copytree(toy_runs["ptsn"], out)
     flags = arguments("ptsn", toy_data["ptsn"], out, "--scst-epochs", 3 if reopened else 1)
     with monkeypatch.context() as patch:
-        patch.setattr(train_ptsn, "report", die)
+        patch.setattr(train_ptsn, "report_photos", die)
         assert train_ptsn.main(flags) == 130
     page = (out / "report.html").read_text()
     assert page.count('http-equiv="refresh"') == 1 and "Not finished: self-critical, epoch" in page

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from engine import worklist
-from engine.records import Result
+from engine.infer.results import Result
+from engine.pages import worklist
 
 ABOUT = {"data": "toy", "items": "3 slides", "demo": False}
 RESULTS = [

@@ -4,12 +4,12 @@ import pytest
 import torch
 from toys import same
 
-from nets.adapt import grow
+from engine.train.fine_tune import grow
 from nets.layers import END
 from nets.ptsn import PTSN, PTSNConfig
-from nets.regions import CONFIDENT
 from nets.sgmt import SGMT, SGMTConfig
-from nets.whole import Patches, WholeConfig, WholeSGMT
+from nets.whole import CONFIDENT, Patches
+from nets.whole_decoder import WholeConfig, WholeSGMT
 
 SMALL = {"words": 20, "width": 16, "heads": 2, "hidden": 16, "layers": 1, "length": 8}
 BAGS = SMALL | {"backbone": "none", "features": 6}
@@ -53,12 +53,12 @@ def test_new_diagnoses_go_before_the_terms(own_words):
     new = grow(old, new_words=4, new_subtypes=1, own_words=False)
     slides = [Patches(torch.randn(30, 6), torch.rand(30)) for _ in range(2)]
 
-    before, after = (model.scan(slides[:1], 8).logits for model in (old, new))
+    before, after = (model.score_slide(slides[:1], 8).logits for model in (old, new))
     torch.testing.assert_close(after[:, [0, 1, 3, 4, 5]], before)
     assert after[:, :3].softmax(1)[:, 2].max() < 0.01
 
     told, terms = torch.tensor([0, 1]), torch.randn(2, 3)
-    old_memory, memory = old.remember(slides, told, terms), new.remember(slides, told, terms)
+    old_memory, memory = old.encode_patches(slides, told, terms), new.encode_patches(slides, told, terms)
     torch.testing.assert_close(memory.sources, old_memory.sources)
     assert torch.equal(new.write(memory, told)[0], old.write(old_memory, told)[0])
     limits = torch.tensor([[3, 4, CONFIDENT], [5, 6, CONFIDENT], [CONFIDENT] * 3])

@@ -10,8 +10,9 @@ from PIL import Image
 from timm.data import auto_augment
 from timm.data.random_erasing import RandomErasing
 
-from nets import pixels
-from nets.pixels import IMAGENET, MOVES, RECOLOURINGS, augment, distort
+from engine.train import augment as module
+from engine.train.augment import MOVES, RECOLOURINGS, augment, distort
+from nets.backbones import IMAGENET
 
 TIMM_NAMES = {
     "rotate": "Rotate",
@@ -64,7 +65,7 @@ def test_the_changes_are_drawn_as_timm_draws_them(monkeypatch):
     assert sorted(TIMM_NAMES[change] for change in MOVES + RECOLOURINGS) == sorted(op.name for op in policy.ops)
 
     drawn = []
-    monkeypatch.setattr(pixels, "distort", lambda photo, *choice: drawn.append(choice) or photo)
+    monkeypatch.setattr(module, "distort", lambda photo, *choice: drawn.append(choice) or photo)
     torch.manual_seed(0)
     augment(torch.zeros(3000, 4, 4, 3, dtype=torch.uint8))
     strengths = 10 * np.array([strength for _, strength in drawn])
@@ -78,7 +79,7 @@ def test_the_changes_are_drawn_as_timm_draws_them(monkeypatch):
 
 
 def test_erasing_is_as_frequent_large_and_noisy_as_timms(monkeypatch):
-    monkeypatch.setattr(pixels, "ROUNDS", 0)
+    monkeypatch.setattr(module, "ROUNDS", 0)
     torch.manual_seed(0)
     random.seed(0)
     blank = torch.full((2000, 24, 24, 3), 255, dtype=torch.uint8)

@@ -11,8 +11,8 @@ import plaincap
 import train_ptsn
 import train_sgmt
 from data.split import split_hash
-from engine.fit import fit
-from engine.photo_evaluate import describe
+from engine.train.loop import fit
+from engine.train.photo_evaluate import describe
 from metrics.cider import cider
 from metrics.tokenizer import tokenize
 

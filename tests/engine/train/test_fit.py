@@ -5,12 +5,11 @@ import pytest
 import torch
 from toys import lines, same, weights
 
-from engine.cache import BLOCK, FeatureCache
 from engine.console import guarded
-from engine.devices import World
-from engine.fit import Stage, fit
-from engine.gpus import pick_device
-from engine.run import Run, open_run
+from engine.devices import World, pick_device
+from engine.train.cache import BLOCK, FeatureCache
+from engine.train.loop import Stage, fit
+from engine.train.run_folder import Run, open_run
 
 CPU = World(torch.device("cpu"))
 X = torch.randn(11, 3, generator=torch.Generator().manual_seed(0))

@@ -11,8 +11,8 @@ import plaincap
 import train_ptsn
 import train_sgmt
 from engine.devices import World
-from engine.initial import adapted, check_features, follow_init
-from engine.run import open_run
+from engine.train.fine_tune import adapted, check_features, follow_init
+from engine.train.run_folder import open_run
 
 PINNED = ROOT / "tests/format1"
 START = PINNED / "runs/ptsn-finished/model.pt"  # its backbone is frozen
@@ -35,7 +35,7 @@ def adapt_sgmt(tmp_path):
     def call(start, *more, subtypes=()):
         parser = train_sgmt.flags()
         args = parser.parse([str(part) for part in ("--data", "slides", "--out", tmp_path, "--init", start, *more)])
-        follow_init(parser, args, CPU)
+        args = follow_init(parser, args, CPU)
         with open_run(args.out, parser.settings(args, "data"), CPU) as run:
             return args, adapted(args, run, ["Lymphoma, " * 20], subtypes)
 
@@ -175,7 +175,7 @@ def test_a_flag_that_is_newer_than_a_folder_must_be_as_it_was_then(newer, tmp_pa
     (tmp_path / "resume.pt").touch()
     (tmp_path / "run.json").write_text(json.dumps({"fixed": {}, "goal": {}, "free": {}}))
     then = {"split_seed": None, "every_patch": False, "text": "full"}
-    with pytest.raises(ValueError, match="another --out"), open_run(tmp_path, {"fixed": then | newer}, CPU):
+    with pytest.raises(ValueError, match="another --out"), open_run(tmp_path, {"fixed": then | newer, "goal": {}}, CPU):
         pass
     with open_run(tmp_path, {"fixed": then, "goal": {}, "free": {}}, CPU) as run:
         assert not run.finished

@@ -15,9 +15,9 @@ import plaincap
 import train_ptsn
 from data.photos import read_photo_set
 from engine.devices import World
-from engine.photo_set import photo_reader
+from engine.train.photo_data import photo_reader
 from nets.checkpoint import load_checkpoint
-from nets.foundation import NamedEncoder
+from nets.encoders import NamedEncoder
 
 ENCODER = ROOT / "tests/format2/encoder"
 NAMED = ["--backbone", "foundation", "--frozen", "--weights", ENCODER, "--scst-epochs", 0]

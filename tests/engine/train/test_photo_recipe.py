@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, arguments, weights
+from toys import ROOT, arguments, scoreboard, weights
 
 import train_ptsn
 import train_sgmt
 from data.photos import Photo
 from engine.devices import World
-from metrics.baselines import scoreboard
-from metrics.summary import blindness, fixed_captions
+from metrics.baselines import blindness, fixed_captions
 from nets import backbones
 
 
@@ -25,8 +24,7 @@ def suited(flags, photos, out, gpus=1):
     parser = train_ptsn.flags()
     args = parser.parse(["--data", "photos", "--out", str(out), *flags.split()])
     train = [Photo("", Path(), ("a dog",) * 5, "train")] * photos
-    train_ptsn.suit_defaults(parser, args, train, Ranks(torch.device("cpu"), size=gpus))
-    return args
+    return train_ptsn.suit_defaults(parser, args, train, Ranks(torch.device("cpu"), size=gpus))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +103,7 @@ TWO = ["it is benign", "we see a carcinoma"] * 6
 )
 def test_the_signs_of_a_blind_model(captions, references, sign):
     systems = {"model": captions} | fixed_captions(references, 12)
-    found = blindness(scoreboard(systems, [[text] for text in references], references, lambda _: None), 12)
+    found = blindness(scoreboard(systems, [[text] for text in references], references), 12)
     assert sign in found if sign else found is None
 
 

@@ -11,11 +11,10 @@ from toys import arguments, lines, same, weights, write_bags, write_table
 
 import caption
 import data.bags
-import nets.doubt
 import train_ptsn
 import train_sgmt
 from data.tiling import Slide
-from engine import photo_setup
+from engine.train import photo_setup
 
 MAIN = {"sgmt": train_sgmt.main, "ptsn": train_ptsn.main}
 both = pytest.mark.parametrize("kind", MAIN)
@@ -78,7 +77,8 @@ def test_a_resumed_photo_run_needs_neither_its_word_vectors_nor_its_tree_again(t
     out = tmp_path / "run"
     assert train("ptsn", toy_data["ptsn"], out, "--scst-epochs", 0) == 0
     prototypes = weights(out / "model.pt")["blocks.1.prototypes"]
-    for name in ("word_vectors", "build_tree", "readable"):
+    monkeypatch.setattr(train_ptsn, "word_vectors", None)
+    for name in ("build_tree", "readable"):
         monkeypatch.setattr(photo_setup, name, None)
     assert train("ptsn", toy_data["ptsn"], out) == 0
     assert prototypes.any() and torch.equal(weights(out / "model.pt")["blocks.1.prototypes"], prototypes)
@@ -141,7 +141,7 @@ def test_weights_outlive_a_failure_after_training(toy_data, toy_runs, tmp_path, 
 
     out = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(nets.doubt.Doubt, "calibrate", fail)
+        patch.setattr(train_sgmt, "calibrate_decoder", fail)
         assert train("sgmt", toy_data["sgmt"], out) == 2
     assert same(weights(out / "model.pt"), weights(toy_runs["sgmt"] / "model.pt"))
 

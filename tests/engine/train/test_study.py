@@ -17,7 +17,7 @@ from toys import same, weights, write_table
 import plaincap
 import score
 import train_sgmt
-from engine import fit
+from engine.train import loop
 
 SMALL = ["--width", 16, "--heads", 2, "--hidden", 32, "--device", "cpu", "--lr", 0.01, "--batch", 8]
 FOLDS = ["--preset", "whole", "--epochs", 2, "--folds", 3, "--group", "site"]
@@ -96,7 +96,7 @@ def test_a_slow_pass_over_held_out_slides_shows_the_time_left(cohort, tmp_path, 
 
 def test_a_study_that_dies_in_its_second_fold_resumes_to_the_same_result(cohort, study, tmp_path, monkeypatch):
     out = tmp_path / "run"
-    validate = fit._Loop.validate
+    validate = loop._Loop.validate
 
     def dying(loop):
         if loop.run.folder.name == "fold-2" and loop.at.epoch == 2:
@@ -104,7 +104,7 @@ def test_a_study_that_dies_in_its_second_fold_resumes_to_the_same_result(cohort,
         validate(loop)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(fit._Loop, "validate", dying)
+        patch.setattr(loop._Loop, "validate", dying)
         main(cohort, out, *SMALL, *FOLDS)
     first = (out / "fold-1/model.pt").stat().st_mtime_ns
     assert main(cohort, out, *SMALL, *FOLDS) == 0

@@ -1,0 +1,1 @@
+"""From a loaded model and an input to a result."""

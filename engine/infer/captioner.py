@@ -1,0 +1,559 @@
+"""A loaded model, which caption.py and the Python API both use: it finds the inputs, and takes each to its result.
+
+What each model does with an input is in voting.py, whole.py, whole_decoder.py and photos.py.
+"""
+
+import argparse
+import os
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from plaincap.data.bags import Bag, Refused, SlideFile
+from plaincap.data.cases import bags_in
+from plaincap.data.errors import INPUT_ERRORS, InputError
+from plaincap.data.finder import NO_CASES, SlideFinder
+from plaincap.data.given import Given
+from plaincap.data.holdings import Holding
+from plaincap.data.ids import slide_name
+from plaincap.data.images import read_photo
+from plaincap.data.inputs import photos_at
+from plaincap.data.memory import memory_bag, memory_photo, snapshot
+from plaincap.data.slides import open_bag
+from plaincap.data.sources import Source, renamed, slides_of
+from plaincap.data.vocab import END, Vocab
+from plaincap.nets.checkpoint import Checkpoint, SlideModel
+from plaincap.nets.ptsn import PTSN
+from plaincap.nets.whole import SlideClassifier
+from plaincap.nets.whole_decoder import WholeSGMT
+
+from ..console import Progress
+from ..devices import World
+from ..flags import COUNT, MPP, REAL, SEED, WHOLE
+from ..pages.evidence import photo_section, slide_evidence
+from ..pages.html import Html
+from .geojson import annotations_by_slide
+from .photos import PHOTOS_A_SEARCH, photo_result, read_photos
+from .regions import Evidence
+from .results import Result
+from .uncertainty import (
+    Decoded,
+    judge,
+)
+from .voting import SLIDES_A_SEARCH, vote_on_slides
+from .whole import Describer
+from .whole_decoder import decode_slides
+
+LAYOUTS = ("auto", "one", "many")
+LIMITS = {
+    "beam": COUNT,
+    "n_best": COUNT,
+    "batch": COUNT,
+    "votes": COUNT,
+    "infer_patches": COUNT,
+    "pool": WHOLE,
+    "seed": SEED,
+    "mpp": MPP,
+    "word_bonus": REAL,
+}
+
+T = TypeVar("T")
+EMPTY_PATH = "the path is empty; name a file or a folder"  # which Path would take for the working folder
+
+
+@dataclass(frozen=True)
+class Options:
+    """caption.py's flags, and the keywords of the Python API. None takes the model's own value."""
+
+    beam: int | None = None
+    batch: int | None = None  # inputs decoded together
+    progress: bool = False  # show the time left on stderr
+
+    # For slides
+    votes: int | None = None
+    infer_patches: int | None = None
+    pool: int | None = None
+    seed: int | None = None
+    mpp: float | None = None  # of the input
+    layout: str = "auto"
+    cases: str | os.PathLike | None = None  # a table of ids that says which slides make a case, or "none"
+    given: Mapping[str, str] | None = None  # what is known of every slide, such as {"organ": "Kidney"}
+
+    # For photos
+    word_bonus: float | None = None
+    graphs: bool = False
+
+    n_best: int | None = None  # for both: how many captions to list
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """From a caller's keywords, held to the limits of the flags."""
+        names = [option.name for option in fields(cls)]
+        checked = dict(keywords)
+        for name, value in keywords.items():
+            if name not in names:
+                raise TypeError(f"there is no option {name!r}; choose from {', '.join(names)}")
+            if name in LIMITS and value is not None:
+                try:
+                    checked[name] = LIMITS[name](str(value))
+                except argparse.ArgumentTypeError as error:
+                    raise InputError(f"{name}: {error}") from None
+        if checked.get("layout", "auto") not in LAYOUTS:
+            raise InputError(f"layout: {checked['layout']!r} is not one of {', '.join(LAYOUTS)}")
+        if not isinstance(checked.get("given") or {}, Mapping):
+            raise TypeError('given: write it as {"organ": "Kidney"}')
+        return cls(**checked)
+
+    @classmethod
+    def of_flags(cls, args: argparse.Namespace) -> "Options":
+        flags: dict[str, Any] = vars(args) | {"infer_patches": vars(args).get("patches")}
+        return cls(**{option.name: flags[option.name] for option in fields(cls) if option.name in flags})
+
+    def changed(self) -> list[str]:
+        """The names of those that are not at their default."""
+        return [option.name for option in fields(self) if getattr(self, option.name) != option.default]
+
+
+class InMemory(NamedTuple):
+    """An input that a caller holds: a PIL image, or an array of pixels or features."""
+
+    id: str
+    value: Any
+
+
+class Unfound(NamedTuple):
+    """A path that holds nothing for the model. It takes its place among the inputs, and fails in its turn."""
+
+    id: str
+    why: str
+
+
+Input = Source | InMemory | Unfound  # one slide or photo
+
+
+def distinct(inputs: Iterable[Input]) -> list[Input]:
+    """Each input once, for an output in which an id must mean one thing."""
+    sources: dict[str, Source] = {}
+    kept = []
+    for one in inputs:
+        if isinstance(one, Source):
+            earlier = sources.get(one.id)
+            if earlier == one:
+                continue
+            if earlier is not None:
+                both = f"{earlier.files[:1]} and {one.files[:1]}"
+                raise InputError(f"two inputs have the id {one.id!r}, {both}; rename one, or name one folder")
+            sources[one.id] = one
+        kept.append(one)
+    return kept
+
+
+class Outcome(NamedTuple):
+    result: Result
+    evidence: Html | None = None  # its part of caption.py's --report, if that was asked for
+    geojson: dict[str, str] | None = None  # likewise for --geojson, by the name of each slide whose places are known
+
+
+Finder = Callable[[Sequence[Path]], list[Holding]]  # what each of some paths holds
+
+
+class Captioner(ABC):
+    """What `plaincap.load` returns. caption.py uses one too."""
+
+    SUBJECT: str  # "slides" or "photos"
+    OPTIONS: tuple[str, ...] = ("beam", "n_best", "batch", "progress")  # the fields of Options that apply
+
+    def __init__(self, checkpoints: Sequence[Checkpoint], world: World) -> None:
+        self.checkpoints = list(checkpoints)  # several form an ensemble
+        self.checkpoint = checkpoints[0]
+        self.world = world
+
+    def __repr__(self) -> str:
+        about = self.checkpoint.about
+        return f"<captioner of {self.SUBJECT}, trained on {about['items']} from {about['data']}, on {self.world}>"
+
+    def caption(self, item: Any, *, id: str | None = None, **options: Any) -> Result:
+        """Caption one slide or photo: a path, a PIL image, or an array of pixels or features. A bad one raises.
+
+        `options` are caption.py's flags, such as beam=3 or mpp=0.25. `id` names the result, and seeds a slide's draws.
+        """
+        chosen = self._checked(options)
+        if isinstance(item, list | tuple):
+            raise TypeError("caption takes one input; give a list to caption_all, or stack patches into one array")
+
+        one: Input = self._only_source(item, chosen) if _is_path(item) else self._in_memory(item, 0)
+        if id is not None:
+            one = renamed(one, str(id)) if isinstance(one, Source) else one._replace(id=str(id))
+
+        (result,) = self._results([one], chosen)
+        if result.status == "error":
+            raise InputError(result.error)
+        return result
+
+    def caption_all(self, items: Any, **options: Any) -> Iterator[Result]:
+        """Caption many inputs in batches. Results come in order, as they are made; a bad input's status is "error".
+
+        A folder stands for all the slides or photos in it. With progress=True, stderr shows the time left.
+        """
+        chosen = self._checked(options)
+        if isinstance(items, str | os.PathLike | Image.Image):
+            items = [items]
+        find = self.finder(chosen, lambda _: None)
+        if isinstance(items, list | tuple):
+            return self._results(self._gather(list(enumerate(items)), find), chosen)
+        return self._results(self._stream(enumerate(items), find), chosen)
+
+    def _gather(self, items: Sequence[tuple[int, Any]], find: Finder) -> list[Input]:
+        """The slides, cases or photos that these paths and arrays stand for. Each comes with its place."""
+        paths = {place: Path(item).expanduser() for place, item in items if _is_path(item) and item}
+        holdings = dict(zip(paths, find(list(paths.values())), strict=True))
+
+        inputs: list[Input] = []
+        for place, item in items:
+            if place in paths:
+                inputs += inputs_in(holdings[place], paths[place])
+            elif _is_path(item):
+                inputs.append(Unfound("", EMPTY_PATH))
+            else:
+                inputs.append(self._in_memory(item, place))
+        return inputs
+
+    def _stream(self, items: Iterator[tuple[int, Any]], find: Finder) -> Iterator[Input]:
+        """The same, taking an item only when it is needed. Each is copied at once, as a generator may reuse it."""
+        copies = ((place, snapshot(item)) for place, item in items)
+        for place, item in copies:
+            if not (_is_path(item) and item):
+                yield from self._gather([(place, item)], find)
+                continue
+            path = Path(item).expanduser()
+            (holding,) = find([path])
+            if holding.may_join_others:  # only the end shows that a case is whole
+                yield from self._gather([(place, item), *copies], find)
+            else:
+                yield from inputs_in(holding, path)
+
+    def unused(self, options: Options) -> list[str]:
+        """The options that were given, and that this model has no use for."""
+        return [name for name in options.changed() if name not in self.OPTIONS]
+
+    @abstractmethod
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
+        """`notice` hears what it leaves out."""
+
+    @abstractmethod
+    def name_of(self, file: str) -> str:
+        """The id of an input that is this one file."""
+
+    @abstractmethod
+    def decoding(self, options: Options) -> dict[str, Any]:
+        """The checkpoint's decoding settings, with the options in place of its own."""
+
+    @abstractmethod
+    def outcomes(
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
+    ) -> Iterator[Outcome]:
+        """One for each input, in order, with its part of the report and its regions if those are asked for."""
+
+    def scale_of(self, source: Source, options: Options) -> float | None:
+        """The microns per pixel that an input is taken to have, where that rests on the options and not on its file."""
+        return None
+
+    def given_of(self, options: Options) -> Callable[[Input], dict[str, str]]:
+        """What is known of an input, in the columns that the model must be given. Conflicting values raise."""
+        return lambda _: {}
+
+    def _checked(self, keywords: dict[str, Any]) -> Options:
+        options = Options.of(keywords)
+        unused = self.unused(options)
+        if unused:
+            raise InputError(f"this model has no use for {', '.join(unused)}; leave that out")
+        self.decoding(options)  # it refuses options that conflict, now rather than at the first result
+        self.given_of(options)
+        return options
+
+    def _only_source(self, path: str | os.PathLike, options: Options) -> Source:
+        if not path:
+            raise InputError(EMPTY_PATH)
+        (holding,) = self.finder(options, lambda _: None)([Path(path).expanduser()])
+        sources = holding.or_raise()
+        if len(sources) > 1:
+            raise InputError(f"{path} holds {len(sources)} {self.SUBJECT}; use caption_all")
+        return sources[0]
+
+    def _in_memory(self, item: Any, place: int) -> InMemory:
+        # A picture that PIL opened goes by its file's name, as it would in caption.py. Others go by their place.
+        file = getattr(item, "filename", None) if isinstance(item, Image.Image) else None
+        name = self.name_of(os.path.basename(os.fsdecode(file))) if file else str(place)
+        return InMemory(name, item)
+
+    def _results(self, inputs: Iterable[Input], options: Options) -> Iterator[Result]:
+        outcomes = self.outcomes(inputs, options)
+        meter = Progress(self.SUBJECT, len(inputs) if isinstance(inputs, Sized) else 0)
+        gpu = self.world.device if self.world.device.type == "cuda" else -1  # torch takes -1 for none
+        for done in count(1):
+            # The caller's code runs between results, so our GPU is the current one only while we work.
+            with torch.cuda.device(gpu):
+                outcome = next(outcomes, None)
+            if outcome is None:
+                return
+            if options.progress:
+                meter.update(done, "captioning")
+            yield outcome.result
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def with_ids(read: Callable[[Iterator[Input]], Iterator[T]], inputs: Iterable[Input]) -> Iterator[tuple[str, T]]:
+    """What `read` gives for each input, with its id. It may read ahead; itertools.tee would hold dozens of inputs."""
+    ids: deque[str] = deque()
+
+    def noting_ids() -> Iterator[Input]:
+        for one in inputs:
+            ids.append(one.id)
+            yield one
+
+    for reading in read(noting_ids()):
+        yield ids.popleft(), reading
+
+
+def inputs_in(holding: Holding, path: Path) -> list[Input]:
+    """What a path holds, and after it what cannot be read there, which fails in its turn."""
+    if holding.error:
+        return [Unfound(path.name, str(holding.error))]
+    return [*holding.sources, *(Unfound(name, why) for name, why in holding.lost.items())]
+
+
+class _Described(NamedTuple):
+    """A slide's result, with what its pictures are made from."""
+
+    result: Result
+    bag: Bag | None = None
+    evidence: Sequence[Evidence] = ()
+    votes: Sequence[tuple[str, float]] = ()  # each caption with its share
+
+
+def _records_its_scale(scan: SlideFile) -> bool:
+    try:
+        with scan.open() as slide:
+            return bool(slide.file_mpp)
+    except INPUT_ERRORS:  # captioning it says why
+        return False
+
+
+class SlideCaptioner(Captioner):
+    SUBJECT = "slides"
+    OPTIONS = (*Captioner.OPTIONS, "votes", "infer_patches", "pool", "seed", "mpp", "layout", "cases", "given")
+
+    @property
+    def model(self) -> SlideModel:
+        assert isinstance(self.checkpoint.model, SlideModel)
+        return self.checkpoint.model
+
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
+        size = self.checkpoint.preprocessing["size"]
+        cases = os.path.expanduser(options.cases) if options.cases else None
+        return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice).find
+
+    def name_of(self, file: str) -> str:
+        return slide_name(file)
+
+    def unused(self, options: Options) -> list[str]:
+        names = super().unused(options)
+        if self.model.config.features and options.mpp is not None:  # features have no scale
+            names.append("mpp")
+        if isinstance(self.model, WholeSGMT):
+            names += [name for name in options.changed() if name in ("votes", "pool")]
+        if isinstance(self.model, SlideClassifier):
+            names += [name for name in options.changed() if name in ("votes", "pool", "beam", "infer_patches")]
+        if options.given and not self._given_columns:
+            names.append("given")
+        return names
+
+    @property
+    def _given_columns(self) -> list[str]:
+        return list(self.checkpoint.catalogue["given"]) if self.checkpoint.catalogue else []
+
+    def given_of(self, options: Options) -> Callable[[Input], dict[str, str]]:
+        if not self._given_columns:
+            return super().given_of(options)
+        table = Path(options.cases).expanduser() if options.cases and options.cases != NO_CASES else None
+        given = Given(self._given_columns, options.given or {}, table)
+        return lambda one: given.of(one.id, [own.id for own in slides_of(one)] if isinstance(one, Source) else [one.id])
+
+    def decoding(self, options: Options) -> dict[str, Any]:
+        given = {
+            "patches": options.infer_patches,
+            "votes": options.votes,
+            "pool": options.pool,
+            "beam": options.beam,
+            "seed": options.seed,
+            "n_best": options.n_best,
+        }
+        return self.checkpoint.decoding | {name: value for name, value in given.items() if value is not None}
+
+    def scale_of(self, source: Source, options: Options) -> float | None:
+        if source.kind == "patches":
+            return options.mpp or self.checkpoint.preprocessing["mpp"]
+        if options.mpp is None:
+            return None
+        scans = [bag for bag in bags_in(self._bag(source, options)) if isinstance(bag, SlideFile)]
+        return None if all(_records_its_scale(scan) for scan in scans) else options.mpp
+
+    def outcomes(
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
+    ) -> Iterator[Outcome]:
+        checkpoint = replace(self.checkpoint, decoding=self.decoding(options))
+        describe = self._classified if isinstance(self.model, SlideClassifier) else self._decoded
+        for slide in describe(checkpoint, inputs, options):
+            if slide.bag is None or slide.result.status == "error":
+                yield Outcome(slide.result)
+                continue
+            try:
+                section = slide_evidence(slide.result, slide.bag, slide.evidence, slide.votes) if evidence else None
+                regions = annotations_by_slide(slide.evidence, slide.bag) if geojson else None
+            except INPUT_ERRORS as error:  # the caption stands without its picture
+                yield Outcome(replace(slide.result, warnings=[*slide.result.warnings, f"no evidence to show: {error}"]))
+            else:
+                yield Outcome(slide.result, section, regions)
+
+    def _classified(self, checkpoint: Checkpoint, inputs: Iterable[Input], options: Options) -> Iterator[_Described]:
+        describe = Describer(checkpoint, self.world)
+        given_of = self.given_of(options)
+        for one in inputs:
+            try:
+                if isinstance(one, Unfound):
+                    raise InputError(one.why)
+                bag = self._bag(one, options)
+                result, evidence = describe(bag, given_of(one), options.n_best or 0, options.progress)
+            except INPUT_ERRORS as error:
+                yield _Described(Result.failure(one.id, error))
+            else:
+                yield _Described(result, bag, evidence)
+
+    def _decoded(self, checkpoint: Checkpoint, inputs: Iterable[Input], options: Options) -> Iterator[_Described]:
+        # A CPU gains little from a batch, and without one each result comes as soon as it is made.
+        batch = options.batch or (SLIDES_A_SEARCH if self.world.device.type == "cuda" else 1)
+        has_votes = not isinstance(self.model, WholeSGMT)
+
+        def read(inputs: Iterator[Input]) -> Iterator[Decoded | Exception]:
+            bags = (self._bag(one, options) for one in inputs)
+            if has_votes:
+                return vote_on_slides(checkpoint, bags, self.world, batch, attention=True)
+            return decode_slides(checkpoint, bags, self.world, batch, options.progress)
+
+        for name, slide in with_ids(read, inputs):
+            if isinstance(slide, Exception):
+                yield _Described(Result.failure(name, slide))
+                continue
+            result = judge(checkpoint, slide)
+            if result.status != "error":
+                result = replace(result, n_best=slide.alternatives[: options.n_best or 0])
+            votes = [(one["caption"], one["score"]) for one in slide.alternatives] if has_votes else []
+            yield _Described(result, slide.bag, slide.evidence, votes)
+
+    def _bag(self, one: Input, options: Options) -> Bag:
+        size = self.checkpoint.preprocessing["size"]
+        mpp = self.checkpoint.preprocessing["mpp"]
+        features = self.model.config.features
+        if isinstance(one, Unfound):
+            return Refused(one.id, one.why)
+        if not isinstance(one, InMemory):
+            return open_bag(one, size, mpp, options.mpp, features)
+        try:
+            return memory_bag(one.value, one.id, size, mpp, options.mpp, features)
+        except INPUT_ERRORS as error:
+            return Refused(one.id, str(error))
+
+
+class Framing(NamedTuple):
+    """How a model wants its photos cut; see data.images.read_photo."""
+
+    size: int
+    crop: str
+
+
+class PhotoCaptioner(Captioner):
+    SUBJECT = "photos"
+    OPTIONS = (*Captioner.OPTIONS, "word_bonus", "graphs")
+
+    def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
+        def holding(path: Path) -> Holding:
+            try:
+                return photos_at(path)
+            except INPUT_ERRORS as error:
+                return Holding(error=error)
+
+        return lambda paths: [holding(path) for path in paths]
+
+    def name_of(self, file: str) -> str:
+        return file
+
+    def unused(self, options: Options) -> list[str]:
+        names = super().unused(options)
+        if options.graphs and self.world.device.type != "cuda":
+            names.append("graphs")
+        return names
+
+    def decoding(self, options: Options) -> dict[str, Any]:
+        given = {"beam": options.beam, "word_bonus": options.word_bonus, "n_best": options.n_best}
+        decoding = self.checkpoint.decoding | {name: value for name, value in given.items() if value is not None}
+
+        # The search must keep at least as many captions as are asked for.
+        if options.n_best and options.n_best > decoding["beam"]:
+            if options.beam:
+                raise InputError(
+                    f"--beam {options.beam} keeps too few captions for --n-best {options.n_best}; raise it"
+                )
+            decoding["beam"] = options.n_best
+        return decoding
+
+    def outcomes(
+        self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
+    ) -> Iterator[Outcome]:
+        vocab = Vocab(**self.checkpoint.vocabulary)
+        decoding = self.decoding(options)
+        read = partial(
+            read_photos,
+            [checkpoint.model for checkpoint in self.checkpoints if isinstance(checkpoint.model, PTSN)],
+            read=self._pixels,
+            world=self.world,
+            beam=decoding["beam"],
+            word_bonus=decoding.get("word_bonus", 0.0),
+            batch=options.batch or PHOTOS_A_SEARCH,
+            attention=evidence,
+            graphs=options.graphs,
+        )
+        for name, reading in with_ids(read, inputs):
+            if isinstance(reading, Exception):
+                yield Outcome(Result.failure(name, reading))
+                continue
+            result = photo_result(self.checkpoints, name, reading, options.n_best)
+            if reading.attention is None:
+                yield Outcome(result)
+                continue
+            words = [vocab.decode([token]).rstrip(".").lower() for token in reading.tokens if token > END]
+            yield Outcome(result, photo_section(result, reading.pixels, words, reading.attention))
+
+    def _pixels(self, one: Input) -> list[np.ndarray]:
+        """For each model. Those that frame a photo alike share one decoding of it."""
+        if isinstance(one, Unfound):
+            raise InputError(one.why)
+        framings = [Framing(c.preprocessing["size"], c.preprocessing["crop"]) for c in self.checkpoints]
+        pixels = {}
+        for framing in set(framings):
+            if isinstance(one, InMemory):
+                pixels[framing] = memory_photo(one.value, framing.size, framing.crop, one.id)
+            else:
+                pixels[framing] = read_photo(one.files[0], framing.size, framing.crop)
+        return [pixels[framing] for framing in framings]

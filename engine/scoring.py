@@ -1,0 +1,345 @@
+"""The one scorer, for a run's test split and for score.py: its figures, and their tables as text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from plaincap.data.cells import fold
+from plaincap.data.columns import column_key
+from plaincap.data.statements import statements_in
+from plaincap.data.tables import SlideRow
+from plaincap.data.truth import field_names, has_nothing_false, values_of, verdicts
+from plaincap.metrics.baselines import (
+    MODEL,
+    SystemScores,
+    distinct_tokens,
+    exact_share,
+    habits_given,
+)
+from plaincap.metrics.clinical import (
+    HEADLINE,
+    Prediction,
+    called_subtypes,
+    clinical_scores,
+    compare_accuracy,
+)
+from plaincap.metrics.scores import Scores, compare, evaluate, intervals
+
+from .console import notice, printable
+from .infer.results import CANNOT_ASSESS, NO_STATEMENT
+
+SENTENCES = "(sentences)"  # stands in place of a field's name
+USUAL_FIELD = 0.1  # a field that is never stated is listed if this share of the texts have it
+
+Figures = dict[str, Any]
+UNDEFINED = "-"
+NOT_PRINTED = ("BLEU_1", "BLEU_2", "BLEU_3")  # left out of the printed table, to keep it narrow
+
+
+class Item(NamedTuple):
+    """A slide or a photo: what its table says, and what a model said of it."""
+
+    row: SlideRow
+    references: Sequence[str]  # none, if the table has only its subtype
+    caption: str | None  # None if the input failed
+    prediction: Prediction  # its subtype, their probabilities and its status
+    unit: str | None  # see unit_of
+
+
+@dataclass
+class Scorecard:
+    figures: Figures = field(default_factory=dict)  # laid out as in scores.json
+    by_item: dict[str, dict[str, float]] = field(default_factory=dict)  # id -> figure -> score
+    with_text: list[Item] = field(default_factory=list)  # the items whose captions were scored,
+    text_scores: Scores | None = None  # and the counts behind those scores
+    with_subtype: list[Item] = field(default_factory=list)  # those whose diagnoses were
+
+
+def score(
+    items: Sequence[Item],
+    are_slides: bool,
+    others: Mapping[str, Sequence[str]] | None = None,
+    training: Sequence[str] | None = None,
+    seed: int = 0,
+    with_intervals: bool = True,
+) -> Scorecard:
+    """An item's caption is scored if it has references, and its diagnosis if the table and the model have subtypes.
+
+    `others` are more systems' captions, such as baselines, for the items with references. Given the `training`
+    captions, it counts how often each system copies one.
+    """
+    card = Scorecard(with_text=[item for item in items if item.references])
+    if card.with_text:
+        _score_captions(card, others or {}, training, seed, with_intervals)
+
+    labelled = [item for item in items if item.row.subtype]
+    all_failed = {item.caption for item in labelled} == {None}  # then nothing shows whether the model has subtypes
+    if all_failed or any(item.prediction.subtype for item in labelled):
+        card.with_subtype = labelled
+        truth = [item.row.subtype or "" for item in labelled]
+        predictions = [item.prediction for item in labelled]
+        card.figures["clinical"] = clinical_scores(truth, predictions, seed, [item.unit for item in labelled])
+        for item, called in zip(labelled, called_subtypes(predictions), strict=True):
+            card.by_item.setdefault(item.row.id, {})["head_accuracy"] = float(called == item.row.subtype)
+
+    if are_slides:
+        card.figures |= statement_scores([item for item in items if item.row.id in card.by_item])
+    return card
+
+
+def _score_captions(
+    card: Scorecard,
+    others: Mapping[str, Sequence[str]],
+    training: Sequence[str] | None,
+    seed: int,
+    with_intervals: bool,
+) -> None:
+    """The model's scores go at the top of the figures, and every system's under "systems"."""
+    references = [item.references for item in card.with_text]
+    units = [item.unit for item in card.with_text]
+    systems = {MODEL: [item.caption or "" for item in card.with_text], **others}
+    known = distinct_tokens(training or [])
+
+    board = {}
+    scores_of = cache(lambda captions: evaluate(captions, references))  # two baselines often give the same captions
+    for name, captions in systems.items():
+        scores = scores_of(tuple(captions))
+        spans = intervals(scores, seed, units) if with_intervals else {}
+        board[name] = {
+            "scores": scores.corpus,
+            "intervals": {metric: list(span) for metric, span in spans.items()},
+            **habits_given(captions, known),
+            "exact": exact_share(captions, references),
+        }
+        if training is None:
+            del board[name]["copied_from_training"]
+
+    card.text_scores = own = scores_of(tuple(systems[MODEL]))
+    for line in own.notices:
+        notice(line)
+    card.figures |= {**own.corpus, "systems": board}
+    for i, item in enumerate(card.with_text):
+        card.by_item[item.row.id] = {metric: float(values[i]) for metric, values in own.items.items()}
+
+
+def comparison(ours: Scorecard, theirs: Scorecard, seed: int) -> Figures:
+    """For each figure that two systems' cards of the same items have: the other's, and their paired difference."""
+    compared = {}
+    if ours.text_scores and theirs.text_scores:
+        units = [item.unit for item in ours.with_text]
+        for name, difference in compare(ours.text_scores, theirs.text_scores, seed, units).items():
+            compared[name] = {"other": theirs.text_scores.corpus[name], **difference}
+
+    if ours.with_subtype and theirs.with_subtype:
+        truth = [item.row.subtype or "" for item in ours.with_subtype]
+        first, second = ([item.prediction for item in card.with_subtype] for card in (ours, theirs))
+        difference = compare_accuracy(truth, first, second, seed, [item.unit for item in ours.with_subtype])
+        compared["head_accuracy"] = {"other": theirs.figures["clinical"]["head_accuracy"], **difference}
+    return compared
+
+
+def unit_of(row: object) -> str | None:
+    """What intervals resample a slide or a reference with: its group, or else its patient, or else its case."""
+    for column in ("group", "patient_key", "patient", "case"):
+        if getattr(row, column, None):
+            return f"{column} {getattr(row, column)}"
+    return None
+
+
+# How true slides' captions are, by field and by group
+
+
+def statement_scores(slides: Sequence[Item]) -> dict[str, Any]:
+    """The entries "statements", "nothing_false", "ok_nothing_false" and, if the rows have groups, "by_group"."""
+    rows = [slide.row for slide in slides]
+    fields = field_names(rows)
+    texts = ["" if slide.caption in (CANNOT_ASSESS, NO_STATEMENT) else slide.caption or "" for slide in slides]
+    found = [verdicts(text, row, fields) for text, row in zip(texts, rows, strict=True)]
+    is_true = [
+        has_nothing_false(own) and _is_right(slide) is not False for own, slide in zip(found, slides, strict=True)
+    ]
+
+    # Each field that some caption states, or that many texts have.
+    names = Counter(name for row in rows for name in {one.field for one in statements_in(row.report)} if name)
+    listed = {column_key(name): name for name, count in sorted(names.items()) if count >= USUAL_FIELD * len(rows)}
+    listed = {column_key(one.field or ""): one.field or SENTENCES for own in found for one in own} | listed
+    base_rates = _base_rates(rows)
+    by_field = {}
+    for key, name in sorted(listed.items()):
+        made = [[one.is_true for one in own if column_key(one.field or "") == key] for own in found]
+        judged = [one for own in made for one in own if one is not None]
+        by_field[name] = {"stated": fmean(map(bool, made)), "right": _mean(judged), "base_rate": base_rates.get(key)}
+
+    scores = {"statements": by_field, **_truth(slides, is_true)}
+    members = defaultdict(list)
+    for number, row in enumerate(rows):
+        if row.group:
+            members[row.group].append(number)
+    if members:
+        scores["by_group"] = {
+            group: _of_group([slides[i] for i in members[group]], [is_true[i] for i in members[group]])
+            for group in sorted(members)
+        }
+    return scores
+
+
+def _is_right(slide: Item) -> bool | None:
+    """Of its subtype. None where the table or the model has none."""
+    if not slide.row.subtype or (slide.prediction.subtype is None and slide.caption is not None):
+        return None
+    return fold(slide.prediction.subtype or "") == fold(slide.row.subtype)
+
+
+def _truth(slides: Sequence[Item], is_true: Sequence[bool]) -> dict[str, float | None]:
+    among_ok = [true for slide, true in zip(slides, is_true, strict=True) if slide.prediction.status == "ok"]
+    return {"nothing_false": _mean(is_true), "ok_nothing_false": _mean(among_ok)}
+
+
+def _of_group(slides: Sequence[Item], is_true: Sequence[bool]) -> dict[str, Any]:
+    return {
+        "slides": len(slides),
+        "head_accuracy": _mean([right for right in map(_is_right, slides) if right is not None]),
+        "ok_share": fmean(slide.prediction.status == "ok" for slide in slides),
+        **_truth(slides, is_true),
+    }
+
+
+def _base_rates(rows: Sequence[SlideRow]) -> dict[str, float]:
+    """For each field, how often the commonest value of a slide's true subtype is right."""
+    counts: dict[str, dict[str | None, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for row in rows:
+        for name, value in {column_key(one.field or ""): fold(one.value) for one in values_of(row)}.items():
+            counts[name][row.subtype][value] += 1
+    return {
+        name: sum(max(own.values()) for own in by_subtype.values()) / sum(own.total() for own in by_subtype.values())
+        for name, by_subtype in counts.items()
+    }
+
+
+def _mean(outcomes: Sequence[bool]) -> float | None:
+    return fmean(outcomes) if outcomes else None
+
+
+# The figures as text
+
+
+def as_text(result: Figures, metrics: list[str]) -> str:
+    """A table of the items if there is one, a line for each of the captions' `metrics`, then the clinical figures.
+
+    `result` is what score.py --json prints.
+    """
+    blocks = []
+    if "items" in result:
+        blocks.append(_items(result, metrics))
+    if metrics:
+        blocks.append(_figures(result, metrics))
+    if "classes" in result:
+        defined = [name for name in HEADLINE if result[name] is not None]
+        blocks += [_figures(result, defined), _classes(result), _confusion(result)]
+    if "statements" in result:
+        blocks.append(truth_lines(result))
+    if "by_group" in result:
+        blocks.append(_table("group", result["by_group"]))
+    return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def truth_lines(result: Figures) -> list[str]:
+    """The shares of captions with nothing false, and the table of `statements`."""
+    lines = [f"{name:<16}  {_number(result[name])}" for name in ("nothing_false", "ok_nothing_false")]
+    return lines + _table("statements", result["statements"])
+
+
+def _table(title: str, rows: dict[str, Figures]) -> list[str]:
+    lines = [[title, *next(iter(rows.values()), {})]]
+    for name, row in rows.items():
+        lines.append(
+            [printable(name), *(str(cell) if isinstance(cell, int) else _number(cell) for cell in row.values())]
+        )
+    return _aligned(lines)
+
+
+def _number(value: float | None, interval: Sequence[float] | None = None) -> str:
+    if value is None:
+        return UNDEFINED
+    if interval is None:
+        return f"{value:.4f}"
+    low, high = interval
+    return f"{value:.4f}  [{low:.4f}, {high:.4f}]"
+
+
+def _items(result: Figures, metrics: list[str]) -> list[str]:
+    columns = [*metrics, "head_accuracy"] if "classes" in result else metrics
+    lines = ["\t".join(["id", *columns])]
+    for key, scores in result["items"].items():
+        cells = [_number(scores.get(name)) for name in columns]
+        lines.append("\t".join([printable(key), *cells]))
+    return lines
+
+
+def _figures(result: Figures, names: list[str]) -> list[str]:
+    intervals = result.get("intervals", {})
+    width = max(len(name) for name in names)
+    lines = []
+    for name in names:
+        line = f"{name:<{width}}  {_number(result[name], intervals.get(name))}"
+        if name in result.get("comparison", {}):
+            comparison = result["comparison"][name]
+            low, high = comparison["interval"]
+            line += f"  other {comparison['other']:.4f}"
+            line += f"  difference {comparison['difference']:+.4f} [{low:+.4f}, {high:+.4f}]"
+            line += f"  p {comparison['p']:.3f}"
+        lines.append(line)
+    return lines
+
+
+def _classes(result: Figures) -> list[str]:
+    rows = [["subtype", "slides", "sensitivity", "specificity"]]
+    for subtype, scores in result["classes"].items():
+        sensitivity = _number(scores["sensitivity"], scores.get("sensitivity_interval"))
+        specificity = _number(scores["specificity"], scores.get("specificity_interval"))
+        rows.append([printable(subtype), str(scores["slides"]), sensitivity, specificity])
+    return _aligned(rows)
+
+
+def _confusion(result: Figures) -> list[str]:
+    """Columns go by number, since subtypes have long names."""
+    labels = result["confusion"]["labels"]
+    rows = [["true \\ predicted", *(str(i + 1) for i in range(len(labels)))]]
+    for i, counts in enumerate(result["confusion"]["counts"]):
+        rows.append([f"{i + 1}. {printable(labels[i])}", *(str(count) for count in counts)])
+    return _aligned(rows)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Names on the left, and figures on the right."""
+    widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]))]
+    lines = []
+    for name, *cells in rows:
+        figures = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
+        lines.append("  ".join([name.ljust(widths[0]), *figures]))
+    return lines
+
+
+def format_cells(system: SystemScores) -> dict[str, str]:
+    """One system's cells in the printed table, by column."""
+    cells = {}
+    for metric, (low, high) in system["intervals"].items():
+        if metric not in NOT_PRINTED:
+            cells[metric] = f"{system['scores'][metric]:.3f} ±{(high - low) / 2:.3f}"
+    cells["exact"] = f"{system['exact']:.0%}"
+    cells["distinct"] = str(system["distinct_captions"])
+    cells["copied"] = f"{system['copied_from_training']:.0%}"
+    if "diagnosis_accuracy" in system:
+        cells["diagnosis"] = f"{system['diagnosis_accuracy']:.1%}"
+    return cells
+
+
+def format_scoreboard(board: dict[str, SystemScores]) -> str:
+    """One line a system, with ± half the width of the 95% interval."""
+    cells = {name: format_cells(system) for name, system in board.items()}
+    columns = list(dict.fromkeys(column for own in cells.values() for column in own))  # all that any system has
+    rows = [[name, *(own.get(column, UNDEFINED) for column in columns)] for name, own in cells.items()]
+    return "\n".join(_aligned([["", *columns], *rows]))

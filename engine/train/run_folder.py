@@ -1,0 +1,464 @@
+"""A run folder: one writer at a time, one data set and model for life, and every file written whole.
+
+run.json has the flags, and setup.pt what a run decides once. A fingerprint of the data refuses a run on other data;
+the one change that it accepts is the mending of a file that the run has named as unreadable.
+"""
+
+import csv
+import io
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plaincap.data.cells import examples
+from plaincap.data.errors import InputError
+from plaincap.data.photos import Photo
+from plaincap.data.sources import Source
+from plaincap.data.tables import SlideRow
+from plaincap.nets.checkpoint import Checkpoint, build_model, load_state, names_an_encoder
+
+from ..console import notice, say, spreadsheet_text
+from ..devices import World
+from ..files import (
+    content_digest,
+    digest,
+    locked,
+    middle_bytes,
+    read_json,
+    size_of,
+    write_json,
+    write_text,
+    write_whole,
+)
+from ..flags import UNUSED, as_flag
+from ..infer.results import CAPTIONS
+from ..migrate import BEFORE_THE_FLAG, split_of_format_1
+
+Settings = dict[str, dict[str, Any]]  # run.json's three parts, each from a flag's name to its value
+RUN_FORMAT = 3  # a run.json without a format is of 1 or 2
+# All that a run writes into its folder, besides hidden files.
+RUN_FILES = (
+    "run.json", "fingerprint.json", "unreadable.json", "setup.pt", "split.csv", "findings.csv", "prototypes.txt",
+    "resume.pt", "resume-scst.pt", "log.jsonl", "model.pt", "model-xe.pt",
+    "predictions.json", "scores.json", "tested.json", "report.html",
+)  # fmt: skip
+NOT_FOR_TRAINING = ("data", "files", "images", "cache")  # the free settings that scoring a finished run also uses
+PARTS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    whole: str  # the digest in run.json
+    labels: Mapping[str, object]  # by id: what the table says of each slide or photo,
+    files: Mapping[str, Sequence[str]]  # and its files
+
+    @classmethod
+    def of_slides(cls, rows: Sequence[SlideRow], sources: Mapping[str, Source], older_run: bool) -> "Fingerprint":
+        """An `older_run`, of format 1 or 2, knows nothing of line breaks."""
+        labels = {row.id: _spelled(row) for row in rows}
+        for row in rows:
+            if not older_run and (row.lines or row.cells):
+                labels[row.id] += ascii([row.lines, sorted(row.cells.items())])
+        files = {row.id: sources[row.id].files for row in rows}
+        table = "[" + ", ".join(labels.values()) + "]"
+        all_files = [file for row in rows for file in files[row.id]]
+        return cls(digest([table.encode(), content_digest(all_files)]), labels, files)
+
+    @classmethod
+    def of_photos(cls, photos: Sequence[Photo]) -> "Fingerprint":
+        labels = {photo.id: (photo.captions, photo.split) for photo in photos}
+        files = {photo.id: [str(photo.path)] for photo in photos}
+        whole = digest([content_digest([photo.path for photo in photos]), list(labels.values())])
+        return cls(whole, labels, files)
+
+    def items(self) -> dict[str, dict[str, str]]:
+        """For each id, a digest of its labels and one of its files. They show where two data sets differ."""
+        items = {}
+        for name, files in self.files.items():
+            sizes = [(os.path.basename(file), size_of(file)) for file in files]
+            sample = middle_bytes(files[len(files) // 2])
+            items[name] = {"labels": digest([self.labels[name]]), "files": digest([sizes, sample])}
+        return items
+
+
+def _spelled(row: SlideRow) -> str:
+    """A row as format 1 hashes it. It is spelled out here so that a new field of SlideRow changes no fingerprint."""
+    group = "" if row.group is None else f", group={row.group!a}"
+    return (
+        f"SlideRow(id={row.id!a}, text={row.text!a}, subtype={row.subtype!a}, "
+        f"patient={row.patient!a}, split={row.split!a}{group})"
+    )
+
+
+def name_fault(name: str, why: str) -> None:
+    """Say that a file of the slide or photo `name` is left out. Outside a run there is nothing more to do."""
+    say(f"left out {why}")
+
+
+class UnreadableFiles:
+    """unreadable.json: the slides or photos with a file that the run could not read. Threads may share it."""
+
+    def __init__(self, path: Path, world: World, files: Mapping[str, Sequence[str]]) -> None:
+        self.path = path
+        self.world = world
+        self.files = files
+        self.known: dict[str, dict[str, str]] = {}  # id -> why, and the state of its files then
+        self.said: set[str] = set()
+        self.lock = threading.Lock()
+
+    def note(self, name: str, why: str) -> None:
+        """Name the fault once, and record it."""
+        with self.lock:
+            if why not in self.said:
+                self.said.add(why)
+                name_fault(name, why)
+            if name not in self.known:
+                self.known[name] = {"why": why, "files": self._state(name)}
+                self._write()
+
+    def share(self) -> None:
+        """Bring in what the other ranks have met. All ranks must call this together."""
+        if self.world.size == 1:
+            return
+        with self.lock:
+            for theirs in self.world.gather(self.known):
+                self.known = theirs | self.known
+            self._write()
+
+    def touched(self) -> list[str]:
+        """The ids whose files have changed in any way since they failed. Each change is reported once."""
+        names = [name for name, fault in self.known.items() if fault["files"] != self._state(name)]
+        for name in names:
+            self.known[name]["files"] = self._state(name)
+        self._write()
+        return names
+
+    def _state(self, name: str) -> str:
+        """Unlike the time of modification, ctime also moves when a file's permissions are mended."""
+        times = []
+        for file in self.files.get(name, ()):
+            with suppress(OSError):
+                times.append(os.stat(file).st_ctime_ns)
+        return digest(times)
+
+    def _write(self) -> None:
+        if self.world.rank == 0 and self.known:
+            write_text(self.path, json.dumps(self.known, indent=1) + "\n")
+
+
+class Run:
+    """Only rank 0 touches the folder; on other ranks the writing methods do nothing."""
+
+    def __init__(self, folder: Path, world: World, fingerprint: Fingerprint | None = None) -> None:
+        self.folder = Path(folder)
+        self.world = world
+        self.fingerprint = fingerprint or Fingerprint("", {}, {})
+        self.unreadable = UnreadableFiles(self.folder / "unreadable.json", world, self.fingerprint.files)
+        self.finished = False
+        self.record: dict[str, Any] = {}
+
+    def write(self, name: str, text: str) -> None:
+        if self.world.rank == 0:
+            write_text(self.folder / name, text)
+
+    def write_json(self, name: str, value: object) -> None:
+        if self.world.rank == 0:
+            write_json(self.folder / name, value)
+
+    def write_csv(self, name: str, rows: Iterable[Sequence[str]]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        for row in rows:
+            writer.writerow([spreadsheet_text(cell) for cell in row])
+        self.write(name, text.getvalue())
+
+    def save(self, name: str, state: dict[str, Any]) -> None:
+        if self.world.rank == 0:
+            write_whole(self.folder / name, lambda file: torch.save(state, file))
+
+    def has(self, name: str) -> bool:
+        return self.world.from_first((self.folder / name).exists)
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        """What `save` wrote, on every rank; None if there is no such file."""
+        path = self.folder / name
+
+        def read() -> dict[str, Any] | None:
+            if not path.exists():
+                return None
+            try:
+                return torch.load(path, map_location="cpu", weights_only=True)
+            except Exception as error:  # what torch raises depends on where the bytes stop making sense
+                raise InputError(f"{path}: cut off or damaged; restore it, or start again in another --out") from error
+
+        return self.world.from_first(read)
+
+    def finish(self) -> None:
+        self.write_json("run.json", self.record | {"finished": True})
+        notice(f"the model is {self.folder / 'model.pt'}; open {self.folder / 'report.html'} to see how it does")
+
+    def earlier_split(self, ids: Iterable[str]) -> dict[str, str] | None:
+        """For a run that has no setup: its split, if it began to train in format 1."""
+        return self.world.from_first(lambda: split_of_format_1(self.folder, ids)) if self.has("resume.pt") else None
+
+    def _claim(self, defaults: dict[str, Any]) -> bool:
+        """Refuse a folder that holds another run. True if this very run has finished."""
+        old = earlier_record(self.folder)
+        if not old:  # nothing has been trained here, so what is here binds nothing
+            self.unreadable.path.unlink(missing_ok=True)
+            self._open(new=True)
+            return False
+
+        # A setting that the folder lacks was at its default.
+        self.record["format"] = old.get("format", 2)
+        if self.record["format"] < RUN_FORMAT:
+            defaults = defaults | BEFORE_THE_FLAG
+        for part in ("fixed", "goal"):
+            old[part] = {name: defaults.get(name) for name in self.record[part]} | old[part]
+
+        has_model = (self.folder / "model.pt").exists()
+        can_resume = any(self.folder.glob("resume*.pt"))
+        self.unreadable.known = read_json(self.unreadable.path)
+        self._check_fixed(old["fixed"])
+        if old.get("finished"):
+            self._check_epochs(old["goal"])
+
+        # A new goal reopens a finished run, and so does a mended file, since the scores were made without it.
+        mended = self.unreadable.touched() if can_resume else []
+        if mended:
+            notice(f"files that were unreadable have changed: {examples(mended)}")
+        if old.get("finished") and has_model and old["goal"] == self.record["goal"] and not mended:
+            return True
+        if not can_resume:
+            raise InputError(f"{self.folder} holds a model but no resume.pt to go on from; use another --out")
+
+        if old.get("finished") and _epochs(old["goal"]) == _epochs(self.record["goal"]):
+            self._keep_training_flags(old["free"])
+        self._open(new=False)
+        return False
+
+    def _open(self, new: bool) -> None:
+        for partial in self.folder.glob(".*.partial"):  # left by a kill
+            if partial.name[1:].rsplit(".", 2)[0] in RUN_FILES:
+                partial.unlink()
+        self.write_json("run.json", self.record)  # first, as it shows the other files to be ours
+        if new or not (self.folder / "fingerprint.json").exists():
+            self.write("fingerprint.json", json.dumps(self.fingerprint.items()))
+
+    def _check_fixed(self, before: dict[str, Any]) -> None:
+        for key, now in self.record["fixed"].items():
+            # A flag that has no effect cannot make this another run.
+            then = before[key]
+            if then == now or UNUSED in (then, now):
+                continue
+            if key == "kind":
+                raise InputError(f"{self.folder} holds a run with the other model; use another --out")
+            if then is None:
+                raise InputError(f"{self.folder} holds a run without {as_flag(key)}; drop it, or use another --out")
+            if key != "data":
+                raise InputError(f"{self.folder} holds a run with {as_flag(key)} {then}, not {now}; use another --out")
+            self._check_only_mended()
+            self.record["fixed"]["data"] = before["data"]  # it goes with fingerprint.json, which is written once
+
+    def _check_only_mended(self) -> None:
+        """The data has changed. That is allowed where an unreadable item was removed or got new files."""
+        refusal = f"{self.folder} holds a run with other data; use another --out"
+        before = read_json(self.folder / "fingerprint.json")
+        now = self.fingerprint.items()
+        changed = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
+        if not before or not changed:
+            raise InputError(refusal)
+
+        def is_mended(name: str) -> bool:
+            if name not in self.unreadable.known:
+                return False
+            return name not in now or now[name]["labels"] == before[name]["labels"]
+
+        others = [name for name in changed if not is_mended(name)]
+        if others:
+            raise InputError(f"{refusal}, or put back what has changed ({examples(others)})")
+
+    def _check_epochs(self, finished_goal: dict[str, Any]) -> None:
+        for key, count in _epochs(finished_goal).items():
+            if self.record["goal"][key] < count:
+                flag = f"{as_flag(key)} {count}"
+                raise InputError(f"{self.folder} is finished with {flag}; give at least that, or use another --out")
+
+    def _keep_training_flags(self, trained_with: dict[str, Any]) -> None:
+        """No training is left to do, so run.json goes on saying how the weights were trained."""
+        free = self.record["free"]
+        differing = [key for key in free if key in trained_with and free[key] != trained_with[key]]
+        ignored = [key for key in differing if key not in NOT_FOR_TRAINING and free[key] != UNUSED]
+        if ignored:
+            notice(f"not used: {', '.join(as_flag(key) for key in ignored)}, because training is finished")
+        for key in ignored:
+            free[key] = trained_with[key]
+
+
+def earlier_record(folder: Path) -> dict[str, Any]:
+    """The run.json of a folder in which something has been trained, or else {}."""
+    if not (folder / "model.pt").exists() and not any(folder.glob("resume*.pt")):
+        return {}
+    try:
+        old = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+        return old | {part: dict(old[part]) for part in ("fixed", "goal", "free")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} holds a model but no readable run.json; use another --out") from error
+
+
+def is_older_run(folder: Path) -> bool:
+    """Whether training began here in format 1 or 2. Such a run goes on with its own texts and split."""
+    record = earlier_record(folder)
+    return bool(record) and record.get("format", 2) < RUN_FORMAT
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether a run of any release has claimed it."""
+    try:
+        return json.loads((folder / "run.json").read_bytes()).keys() >= {"fixed", "goal", "free"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def refuse_users_files(folder: Path) -> None:
+    """A run may begin among other files, but not where it would write over one."""
+    in_the_way = [name for name in RUN_FILES if os.path.lexists(folder / name)]
+    if in_the_way and not is_run_folder(folder):
+        raise InputError(
+            f"{folder} has no run.json of ours, and a run would replace its {', '.join(in_the_way)}; use another --out"
+        )
+
+
+def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+    """As they will be read back from JSON, with paths as strings."""
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _epochs(goal: dict[str, Any]) -> dict[str, int]:
+    return {key: count for key, count in goal.items() if key.endswith("epochs")}
+
+
+@contextmanager
+def open_run(
+    folder: Path,
+    settings: Settings,
+    world: World,
+    fingerprint: Fingerprint | None = None,
+    defaults: dict[str, Any] | None = None,
+) -> Iterator[Run]:
+    """`settings` has three parts: `fixed` must match the folder's, a new `goal` reopens it, and `free` is noted.
+
+    `defaults` are the flags' own, and stand for the settings of a folder that is older than a flag.
+    """
+    run = Run(folder, world, fingerprint)
+    run.record = _as_stored(settings)
+    run.record["format"] = RUN_FORMAT
+    with ExitStack() as stack:
+        if world.rank == 0:
+            run.folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(run.folder / ".lock", f"{folder} is in use by another run; use another --out"))
+        run.finished = world.from_first(lambda: run._claim(_as_stored(defaults or {})))
+        run.unreadable.known = world.from_first(lambda: run.unreadable.known)
+        if run.finished:
+            notice(f"{folder} is finished; raise --epochs to extend it, or use another --out")
+        yield run
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What a model learns to write, where that is not the table's text."""
+
+    changed: dict[str, str] = field(default_factory=dict)  # by id, where it differs. A photo's has a caption a line
+    kind: str = CAPTIONS  # CAPTIONS, FINDINGS or REPORTS
+
+    def applied(self, rows: Sequence[SlideRow]) -> list[SlideRow]:
+        return [replace(row, text=self.changed.get(row.id, row.text)) for row in rows]
+
+
+class Label(NamedTuple):
+    """What the scorer of nets/whole_decoder.py is to find in a slide."""
+
+    diagnosis: int  # -1 if it is unknown
+    terms: list[bool]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """setup.pt: what a run decides once, before its first step, and never works out again.
+
+    Weights mean something only beside the vocabulary, subtypes and split that they were trained with. Built afresh
+    from files that have changed, those could number the words another way.
+    """
+
+    checkpoint: Checkpoint  # the model, with its vocabulary, subtypes, prototypes and preprocessing
+    split: dict[str, str]  # id -> part, for the slides or photos that could be read when the run began
+    tissue: dict[str, Tensor] = field(default_factory=dict)  # id -> x and y of a slide file's patches
+    labels: dict[str, Label] = field(default_factory=dict)  # id -> what the whole-slide scorer is to find
+    resumed: bool = False
+    texts: Texts = field(default_factory=Texts)  # what SGMT learns to write
+    new_words: int = 0  # how many --init has just added to PTSN's vocabulary; not saved, as resume.pt has them fitted
+    folds: dict[str, int] = field(default_factory=dict)  # id -> the classifier's fold that holds it out
+
+
+def save_setup(run: Run, setup: Setup) -> None:
+    checkpoint = setup.checkpoint
+    state = {
+        "kind": checkpoint.kind,
+        "config": vars(checkpoint.model.config),
+        "vocabulary": checkpoint.vocabulary,
+        "preprocessing": checkpoint.preprocessing,
+        "subtypes": checkpoint.subtypes,
+        "rule": checkpoint.rule,
+        "split": setup.split,
+        "tissue": setup.tissue,
+        "labels": {name: label._asdict() for name, label in setup.labels.items()},
+        "texts": vars(setup.texts),
+        "catalogue": checkpoint.catalogue,
+        "details": checkpoint.details,
+        "folds": setup.folds,
+    }
+    run.unreadable.share()
+    run.write_csv("split.csv", [("id", "split"), *setup.split.items()])
+    run.save("setup.pt", state)
+
+
+def load_setup(run: Run) -> Setup | None:
+    """The setup of a run that has begun to train. Its weights, prototypes included, are those in resume.pt."""
+    resume = run.load("resume.pt") if run.has("setup.pt") else None
+    saved = run.load("setup.pt") if resume else None
+    if resume is None or saved is None:
+        return None
+
+    model = build_model(saved["kind"], saved["config"])
+    load_state(model, resume["model"], run.folder / "resume.pt")
+    if names_an_encoder(model):
+        model.load_encoder()
+    checkpoint = Checkpoint(
+        model=model,
+        vocabulary=saved["vocabulary"],
+        preprocessing=saved["preprocessing"],
+        decoding={},  # these two follow the flags of each call
+        about={},
+        subtypes=saved["subtypes"],
+        rule=saved["rule"],
+        details=saved.get("details"),
+        catalogue=saved.get("catalogue"),
+    )
+
+    left_out = [name for name in run.fingerprint.files if name not in saved["split"]]
+    if left_out:
+        notice(f"left out when this run began, and only a run in another --out can take them in: {examples(left_out)}")
+
+    # A slide file that was unreadable may have been replaced, and its tissue with it.
+    tissue = {name: places for name, places in saved["tissue"].items() if name not in run.unreadable.known}
+    labels = {name: Label(**label) for name, label in saved.get("labels", {}).items()}
+    texts = Texts(**saved.get("texts", {}))
+    return Setup(checkpoint, saved["split"], tissue, labels, resumed=True, texts=texts, folds=saved.get("folds", {}))
