@@ -19,10 +19,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from plaincap.data.discovery.inputs import NO_CASES, reading_of
+from plaincap.data.discovery.slides import Source, slides_of
 from plaincap.data.errors import InputError
-from plaincap.data.finder import NO_CASES
-from plaincap.data.inputs import reading_of
-from plaincap.data.sources import Source, slides_of
 from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
@@ -33,8 +32,8 @@ from plaincap.engine.infer.geojson import geojson_file, refuse_users_annotations
 from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
 from plaincap.engine.infer.results import WRITERS, output_format, provenance
 from plaincap.engine.migrate import settings_of_format_1
+from plaincap.engine.pages.evidence import EvidenceReport
 from plaincap.engine.pages.html import refuse_users_page
-from plaincap.engine.pages.worklist import EvidenceReport
 from plaincap.nets.checkpoint import names_an_encoder
 
 DESCRIBED_PATHS = 10  # past this many, how each was read is not worth a line
@@ -171,17 +170,17 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
 def inputs_at(paths: Sequence[Path], model: Captioner, options: Options) -> list[Input]:
     """Say how the paths were read, and return what they hold."""
     paths = list(dict.fromkeys(paths))
-    holdings = model.finder(options, notice)(paths)
-    read_as = {str(path): holding.sources for path, holding in zip(paths, holdings, strict=True)}
+    found = model.finder(options, notice)(paths)
+    read_as = {str(path): contents.sources for path, contents in zip(paths, found, strict=True)}
     if len(paths) > DESCRIBED_PATHS:
-        read_as = {f"{len(paths):,} paths": [source for holding in holdings for source in holding.sources]}
+        read_as = {f"{len(paths):,} paths": [source for contents in found for source in contents.sources]}
     for name, sources in read_as.items():
         if sources and model.SUBJECT == "slides":
             notice(f"read {name} as {reading_of(sources, name)}")
 
     inputs = []
-    for path, holding in zip(paths, holdings, strict=True):
-        inputs += inputs_in(holding, path)
+    for path, contents in zip(paths, found, strict=True):
+        inputs += inputs_in(contents, path)
     return distinct(inputs)
 
 

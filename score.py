@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from plaincap.data.errors import InputError
-from plaincap.data.predictions import read_results
-from plaincap.data.references import Reference, read_references
 from plaincap.data.statements import statements_in
+from plaincap.data.tables.predictions import read_references, read_results
+from plaincap.data.tables.table import Row
 from plaincap.engine.console import guarded, notice
 from plaincap.engine.files import write_text
 from plaincap.engine.pages.html import refuse_users_page
@@ -66,7 +66,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def load_references(
     path: Path, split: str | None, group: str | None = None, fields: Iterable[str] = ()
-) -> dict[str, Reference]:
+) -> dict[str, Row]:
     """Raises ValueError if no item has a caption or a subtype, or none is in the split."""
 
     def notice_unless_noise(line: str) -> None:
@@ -148,7 +148,7 @@ def run(args: argparse.Namespace) -> int:
         notice(f"{len(scored) - len(with_text)} of them have no text, and are scored on their diagnoses alone")
 
     are_slides = any(result.is_of_a_slide for result in ours.values())
-    are_slides |= any(one.subtype and (args.group or (one.row and one.row.lines)) for one in scored)
+    are_slides |= any(one.subtype and (args.group or one.lines) for one in scored)
 
     # Say what the bootstrap draws.
     resamples = args.intervals or args.compare or args.report

@@ -20,13 +20,15 @@ from torch import Tensor
 
 from plaincap.data.demo import SCENES_FOLDER, draw_scenes, drawn
 from plaincap.data.errors import InputError
-from plaincap.data.photos import Photo, read_photo_set
+from plaincap.data.tables.photos import Photo, read_photo_set
 from plaincap.data.vocab import END, Vocab
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.flags import COUNT, PRESETS, REAL, SHARE, WHOLE, TrainingParser, number, split_seed
+from plaincap.engine.migrate import read_older_photo_set
 from plaincap.engine.pages.report import LogRow
 from plaincap.engine.train.augment import augment
+from plaincap.engine.train.final_scores import report_photos
 from plaincap.engine.train.fine_tune import adapted, follow_init
 from plaincap.engine.train.loop import Stage, constant, fit, warm_cosine
 from plaincap.engine.train.photo_data import Reader, held_out_loss, photo_reader, readable, tokenised
@@ -50,7 +52,6 @@ from plaincap.engine.train.run_folder import (
     refuse_users_files,
     save_setup,
 )
-from plaincap.engine.train.test_scores import report_photos
 from plaincap.metrics.baselines import habits
 from plaincap.metrics.cider import cider
 from plaincap.metrics.reward import Reward
@@ -163,7 +164,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 
     # Read the captions, and find each photo's file.
     data = args.data or drawn(SCENES_FOLDER, draw_scenes, notice)
-    read_photos = partial(read_photo_set, data, images=args.images, older_run=older_run)
+    read_photos = partial(read_older_photo_set if older_run else read_photo_set, data, images=args.images)
     photos = read_photos(split_seed(args), notice)
     # If another seed gives the same split, no seed has a say in it.
     if args.split_seed is not None and photos == read_photos(args.split_seed + 1, lambda _: None):

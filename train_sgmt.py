@@ -24,17 +24,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaincap.data.catalogue import Catalogue
-from plaincap.data.columns import column_key
+from plaincap.data.catalogue import Catalogue, Example, examples_of
 from plaincap.data.demo import draw_slides, drawn
 from plaincap.data.errors import InputError
-from plaincap.data.folds import fold_splits
-from plaincap.data.learning import Example, examples_of
 from plaincap.data.patients import SITE
 from plaincap.data.sampling import Plan
-from plaincap.data.tables import SlideRow
+from plaincap.data.split import fold_splits
+from plaincap.data.statements import are_reports
+from plaincap.data.tables.cells import column_key
+from plaincap.data.tables.table import Row
 from plaincap.data.vocab import Vocab, pieces
-from plaincap.data.words import are_reports
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.flags import (
@@ -52,14 +51,15 @@ from plaincap.engine.flags import (
 )
 from plaincap.engine.train.cache import cached
 from plaincap.engine.train.evaluate import Evaluator, calibrate_decoder
+from plaincap.engine.train.final_scores import report_folds, report_slides
 from plaincap.engine.train.fine_tune import follow_init
-from plaincap.engine.train.folds import fold_folders, report_folds
 from plaincap.engine.train.loop import Stage, constant, fit, warm_cosine
 from plaincap.engine.train.run_folder import (
     PARTS,
     Run,
     Setup,
     earlier_record,
+    fold_folders,
     is_older_run,
     load_setup,
     open_run,
@@ -83,7 +83,6 @@ from plaincap.engine.train.slide_setup import (
     load_backbone,
     plan_study,
 )
-from plaincap.engine.train.test_scores import report_slides
 from plaincap.engine.train.whole_checks import check_statements
 from plaincap.engine.train.whole_decoder import finish_scorer, label_slides, new_whole_decoder, whole_decoder_loss
 from plaincap.engine.train.whole_setup import (
@@ -506,7 +505,7 @@ def stage_of(
     )
 
 
-def enough_epochs(args: argparse.Namespace, rows: Sequence[SlideRow]) -> int:
+def enough_epochs(args: argparse.Namespace, rows: Sequence[Row]) -> int:
     """A model needs some hundreds of updates to find a small focus, however few the slides."""
     epochs = min(MAX_EPOCHS, max(args.epochs, math.ceil(ENOUGH_ROWS * args.epochs / len(rows))))
     if args.text == "full" and are_reports(row.text for row in rows):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import plaincap
-from plaincap.data.tables import read_slide_table
+from plaincap.data.tables.table import read_slide_table
 from plaincap.metrics.scores import mean_interval
 
 

@@ -22,9 +22,8 @@ from shapely.geometry import shape
 from torch import Tensor, nn
 
 import plaincap
-from plaincap.data.slides import find_table, match_table
-from plaincap.data.sources import Source
-from plaincap.data.tables import read_slide_table
+from plaincap.data.discovery.slides import Source, find_table, match_table
+from plaincap.data.tables.table import read_slide_table
 from plaincap.engine.infer.captioner import Options
 
 CANCER = "Adenocarcinoma"

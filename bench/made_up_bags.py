@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plaincap.data.tables import read_slide_table
+from plaincap.data.tables.table import read_slide_table
 
 WIDTH = 128
 FEWEST_ROWS = 20

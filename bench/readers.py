@@ -19,8 +19,7 @@ from PIL import Image
 
 from plaincap.data.bags import SlideFile
 from plaincap.data.images import read_photo
-from plaincap.data.sampling import Plan, sample
-from plaincap.data.streaming import Stream
+from plaincap.data.sampling import Plan, Stream, sample
 from plaincap.engine.devices import World, usable_cores
 
 from .whole_scale import PATCH, write_slide

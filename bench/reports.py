@@ -17,8 +17,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from plaincap.data.slides import find_table
-from plaincap.data.tables import read_slide_table
+from plaincap.data.discovery.slides import find_table
+from plaincap.data.tables.table import read_slide_table
 from plaincap.metrics.scores import mean_interval
 
 

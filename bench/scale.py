@@ -17,7 +17,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from plaincap.data.slides import match_table
+from plaincap.data.discovery.slides import match_table
 
 ROOT = Path(__file__).resolve().parents[1]
 # The trainer's own main, left at the moment that it would take its first step.

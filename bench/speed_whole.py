@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from plaincap.data.bags import SlideFile
-from plaincap.data.streaming import PIXELS_A_CHUNK, Stream
+from plaincap.data.sampling import PIXELS_A_CHUNK, Stream
 from plaincap.engine.devices import World
 from plaincap.engine.infer.whole import classify
 from plaincap.nets.backbones import IMAGENET

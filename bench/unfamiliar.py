@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from plaincap.caption import main as caption
-from plaincap.data.photos import read_photo_set
+from plaincap.data.tables.photos import read_photo_set
 
 LARGEST_BAG = 8  # photos
 

@@ -1,23 +1,26 @@
-"""Where a slide's patches are stored: in image files, a slide file, a feature file or the feature cache.
+"""Reading a slide's patches, wherever they are: in image files, a slide file, a feature file or the feature cache.
 
 A bag is a slide's patches as an unordered set. They are numbered from 0, and only those asked for are read.
-sampling.py chooses which. For a new input format, subclass `Bag` and return it from `open_bag` in slides.py.
+sampling.py chooses which. For a new input format, subclass `Bag` and return it from `open_bag`.
 """
 
 import os
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from .discovery.slides import KINDS, Source
 from .errors import INPUT_ERRORS, InputError
-from .features import check_width, feature_shape, read_coords, read_features
+from .features import check_width, feature_shape, read_coords, read_features, usual_step
 from .images import fit_patch, image_size, open_image, patch_boxes
 from .scans import open_scan
 from .tiling import SAME_SCALE, Slide
@@ -25,8 +28,10 @@ from .tiling import SAME_SCALE, Slide
 Patch = np.ndarray | str  # pixels [S, S, 3], features [width] or [views, width], or why it cannot be read
 Reader = Callable[[list[int]], list[Patch] | np.ndarray]  # features that are all readable may come as one array
 
-LONE_PATCH_SPAN = 256  # pixels; the usual tile
+DEFAULT_SIZE = 300  # pixels; PatchGastricADC22's patches
 MAP_SIDE = 1000  # pixels on the longer side of a feature file's overview
+OVERVIEW_SIDE = 600  # pixels, for each slide in a case's overview
+OVERVIEW_MARGIN = 30  # beside each, and above it for its name
 
 
 class Grid(NamedTuple):
@@ -77,12 +82,81 @@ class Bag:
         return None
 
 
-def attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
+def open_bag(source: Source, size: int, mpp: float, input_mpp: float | None, features: int = 0) -> Bag:
+    """A slide's or a case's bag, for a model of patches `size` pixels wide at `mpp`, or of features `features` wide.
+
+    `input_mpp` is the scale of the files, where they record none.
+    """
+    has_features = source.kind == "features"
+    wants_features = bool(features)
+    if has_features != wants_features:
+        return Refused(source.id, wrong_kind(source.id, KINDS[source.kind], features))
+    if source.slides:
+        slides = [open_bag(slide, size, mpp, input_mpp, features) for slide in source.slides]
+        return CaseBag(source.id, slides, source.missing)
+    if source.kind != "patches" and os.path.islink(source.files[0]) and not os.path.exists(source.files[0]):
+        return Refused(source.id, f"{source.files[0]}: a link that leads nowhere; mend or remove it")
+    if has_features:
+        return FeatureFile(source.id, source.files[0], features)
+    if source.kind == "slide":
+        return SlideFile(source.id, source.files[0], size, mpp, input_mpp)
+    return PatchFiles(source.id, source.files, size, patch_zoom(mpp, input_mpp))
+
+
+def usual_size(sources: Collection[Source]) -> int:
+    """The commonest side of the slides' first patches, or width of their features. A tie goes to the larger."""
+    counts: Counter[int] = Counter()
+    for source in sources:
+        try:
+            if source.kind == "features":
+                _, size = feature_shape(source.files[0])
+            else:
+                size = min(image_size(source.files[0]))
+        except INPUT_ERRORS:
+            continue  # reading the slide reports it
+        counts[size] += 1
+    return max(counts, key=lambda size: (counts[size], size), default=DEFAULT_SIZE)
+
+
+def wrong_kind(id: str, given: str, features: int) -> str:
+    """What to tell someone who gave pixels to a model of `features`, or features to a model of pixels."""
+    takes = f"features {features} wide" if features else "patches or slide files"
+    return f"{id}: this model takes {takes}, not {given}; use another model"
+
+
+def patch_zoom(mpp: float, input_mpp: float | None) -> float:
+    """The zoom that brings patches to the model's microns per pixel. Patches of unknown scale stay as they are."""
+    return (input_mpp or mpp) / mpp
+
+
+def pixels_of(bag: Bag, patches: list[int]) -> dict[int, np.ndarray]:
+    """Number -> pixels, for those of the patches that can be shown: not features, and not unreadable."""
+    shown = {}
+    for number, patch in zip(patches, bag.read(patches), strict=True):
+        if isinstance(patch, np.ndarray) and patch.ndim == 3:
+            shown[number] = patch
+    return shown
+
+
+def _attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
     """The patch that `read(*arguments)` gives, or why it cannot be read."""
     try:
         return read(*arguments)
     except INPUT_ERRORS as error:
         return str(error)
+
+
+@dataclass
+class Refused(Bag):
+    """Input that the model does not take. Like any bad slide, it fails when its turn comes."""
+
+    reason: str
+
+    def __len__(self) -> int:
+        raise InputError(self.reason)
+
+
+# One slide
 
 
 class TilePart(NamedTuple):
@@ -134,7 +208,7 @@ class Tiles(Bag):
             box = boxes[part.box % len(boxes)]  # a tile that was mended since it was measured may have fewer
             return fit_patch(tile.crop(box), self.size, self.zoom)
 
-        return [attempt(cut, self.parts[i]) for i in patches]
+        return [_attempt(cut, self.parts[i]) for i in patches]
 
 
 @dataclass
@@ -204,7 +278,7 @@ class TiledSlide(Bag):
     @contextmanager
     def reader(self) -> Iterator[Reader]:
         with self.open() as slide:
-            yield lambda patches: [attempt(slide.read, x, y) for x, y in self.places[patches].tolist()]
+            yield lambda patches: [_attempt(slide.read, x, y) for x, y in self.places[patches].tolist()]
 
     def grid(self) -> Grid:
         with self.open() as slide:
@@ -295,30 +369,154 @@ class FeatureFile(Bag):
         return picture, boxes[list(patches)]
 
 
-def usual_step(places: np.ndarray) -> int:
-    """A patch's side, which feature files do not record: the commonest step between neighbours in a row or column.
+# The slides of a case
 
-    The smallest step would not do, since tilers start each piece of tissue on a grid of its own.
-    """
-    steps = []
-    for along, across in ((0, 1), (1, 0)):
-        in_lines = places[np.lexsort((places[:, along], places[:, across]))]
-        moves = np.diff(in_lines, axis=0)
-        steps += moves[(moves[:, across] == 0) & (moves[:, along] > 0), along].tolist()
-    if not steps:  # no two patches are in line
-        return LONE_PATCH_SPAN
-    sizes, counts = np.unique(steps, return_counts=True)
-    return int(sizes[counts.argmax()])
+
+class _Contents(NamedTuple):
+    slides: list[Bag]  # those that can be read
+    firsts: list[int]  # the number of each one's first patch, and then the total
+    left_out: list[str]  # why, for each of the others
 
 
 @dataclass
-class Refused(Bag):
-    """Input that the model does not take. Like any bad slide, it fails when its turn comes."""
+class CaseBag(Bag):
+    """The patches of a case's slides, numbered through. A slide that it lacks or cannot read is a warning."""
 
-    reason: str
+    slides: list[Bag]
+    missing: Sequence[str] = ()  # the names of its other slides
+
+    def __post_init__(self) -> None:
+        self.has_pixels = self.slides[0].has_pixels
+        self._counted: _Contents | None = None
+
+    @property
+    def _contents(self) -> _Contents:
+        """They are counted once. Python 3.11's cached_property would let only one case at a time be counted."""
+        if self._counted is None:
+            self._counted = self._count()
+        return self._counted
+
+    def _count(self) -> _Contents:
+        readable = []
+        counts = []
+        left_out = []
+        for slide in self.slides:
+            try:
+                counts.append(len(slide))
+                readable.append(slide)
+            except ImportError:  # a missing package is no fault of this one slide
+                raise
+            except INPUT_ERRORS as error:
+                left_out.append(f"slide {slide.id}: {error}")
+        if not readable:
+            raise InputError(left_out[0])
+        return _Contents(readable, list(accumulate(counts, initial=0)), left_out)
+
+    @property
+    def readable(self) -> list[Bag]:
+        return self._contents.slides
+
+    @property
+    def left_out(self) -> list[str]:
+        return self._contents.left_out
 
     def __len__(self) -> int:
-        raise InputError(self.reason)
+        return self._contents.firsts[-1]
+
+    def locate(self, patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each of these patches: the index of its slide in `readable`, and its number in that slide."""
+        firsts = np.array(self._contents.firsts)
+        slides = np.searchsorted(firsts, patches, side="right") - 1
+        return slides, patches - firsts[slides]
+
+    def slide_of(self, patch: int) -> tuple[Bag, int]:
+        """A patch's slide, and its number there."""
+        slides, numbers = self.locate(np.array([patch]))
+        return self.readable[slides[0]], int(numbers[0])
+
+    def _by_slide(self, patches: list[int]) -> Iterator[tuple[int, list[int]]]:
+        """Each slide that has some of these ascending patches: its index, and their numbers in it."""
+        firsts = self._contents.firsts
+        for index, first in enumerate(firsts[:-1]):
+            own = patches[bisect_left(patches, first) : bisect_left(patches, firsts[index + 1])]
+            if own:
+                yield index, [patch - first for patch in own]
+
+    def read(self, patches: list[int]) -> list[Patch]:
+        read: list[Patch] = []
+        for index, numbers in self._by_slide(patches):
+            read += self.readable[index].read(numbers)
+        return read
+
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        with ExitStack() as open_slides:
+            readers = [open_slides.enter_context(slide.reader()) for slide in self.readable]
+
+            def read(patches: list[int]) -> list[Patch] | np.ndarray:
+                pieces = [readers[index](numbers) for index, numbers in self._by_slide(patches)]
+                arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
+                if len(arrays) == len(pieces):
+                    return np.concatenate(arrays)
+                return [patch for piece in pieces for patch in piece]
+
+            yield read
+
+    def file_of(self, patch: int) -> str | None:
+        slide, number = self.slide_of(patch)
+        file = slide.file_of(number)
+        if isinstance(slide, PatchFiles) and file and not file.startswith(slide.id):  # each slide may have a 0.jpg
+            return f"{Path(slide.path_of(number)).parent.name}/{file}"
+        return file
+
+    def warnings(self) -> list[str]:
+        found = [f"left out {why}" for why in self.left_out]
+        if self.missing:
+            found.append(lacks(self.missing))
+        for slide in self.readable:
+            found += [f"{slide.id}: {warning}" for warning in slide.warnings()]
+        return found
+
+    def notes(self) -> list[str]:
+        return [f"{slide.id}: {note}" for slide in self.readable for note in slide.notes()]
+
+    def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
+        """The slides side by side, each under its name."""
+        slides, numbers = self.locate(np.array(patches, dtype=int))
+        boxes = np.zeros((len(patches), 4))
+        placed = []
+        left = 0
+        for index, slide in enumerate(self.readable):
+            own = slides == index
+            overview = slide.overview(numbers[own].tolist())
+            if overview is None:
+                return None
+            picture, own_boxes = overview
+            zoom = OVERVIEW_SIDE / max(picture.size)
+            picture = picture.resize((max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom))))
+            boxes[own] = own_boxes * zoom + [left, OVERVIEW_MARGIN, left, OVERVIEW_MARGIN]
+            placed.append((slide.id, picture, left))
+            left += OVERVIEW_SIDE + OVERVIEW_MARGIN
+
+        height = max(picture.height for _, picture, _ in placed) + OVERVIEW_MARGIN
+        sheet = Image.new("RGB", (left - OVERVIEW_MARGIN, height), "white")
+        for name, picture, x in placed:
+            sheet.paste(picture, (x, OVERVIEW_MARGIN))
+            ImageDraw.Draw(sheet).text((x, 0), name, fill="black", font_size=OVERVIEW_MARGIN // 2)
+        return sheet, boxes
+
+
+def lacks(slides: Sequence[str]) -> str:
+    """The warning of a result that was made without these slides of its case."""
+    return f"only part of the case was read: it lacks {', '.join(slides)}"
+
+
+def bags_in(bag: Bag) -> list[Bag]:
+    """The bags of a case's slides, or the one slide's."""
+    return bag.slides if isinstance(bag, CaseBag) else [bag]
+
+
+# The feature cache
 
 
 @dataclass
@@ -350,15 +548,6 @@ class Cached(Bag):
 
     def notes(self) -> list[str]:
         return self.pixels.notes()
-
-
-def pixels_of(bag: Bag, patches: list[int]) -> dict[int, np.ndarray]:
-    """Number -> pixels, for those of the patches that can be shown: not features, and not unreadable."""
-    shown = {}
-    for number, patch in zip(patches, bag.read(patches), strict=True):
-        if isinstance(patch, np.ndarray) and patch.ndim == 3:
-            shown[number] = patch
-    return shown
 
 
 def read_rows(bags: Sequence[Bag], firsts: Sequence[int], size: int, rows: range) -> tuple[np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ PATCH_SIDE = 32
 MARGIN = 3  # scattered things keep this far from a patch's edge
 NUCLEUS_RADIUS = 1.3
 DUCT_CELLS = 11
-FINDING_SHARE = (0.04, 0.12)  # of a slide's patches
+LESION_SHARE = (0.04, 0.12)  # of a slide's patches
 NUCLEUS = (90, 50, 140)
 CYTOPLASM = (190, 120, 185)
 LUMEN = (248, 244, 248)
@@ -33,7 +33,7 @@ SUBTYPES = {
     "Papillary adenocarcinoma": "Columnar cells line long, finger-like fronds",
     "Signet ring cell carcinoma": "Scattered, mucin-filled cells push their nuclei aside",
 }
-FINDINGS = {"necrosis": " Focal necrosis is seen.", "lymphocytes": " Lymphocytes gather in the stroma."}
+LESIONS = {"necrosis": " Focal necrosis is seen.", "lymphocytes": " Lymphocytes gather in the stroma."}
 
 # Scenes.
 SCENES_FOLDER = Path("datasets/demo-scenes")  # where the demo draws them
@@ -82,7 +82,7 @@ def _draw_signet_cells(pen: ImageDraw.ImageDraw, rng: random.Random) -> None:
 
 
 def draw_patch(content: str, rng: random.Random) -> Image.Image:
-    """32 pixels of stroma, with a subtype's structure or a finding on it."""
+    """32 pixels of stroma, with a subtype's structure or a lesion on it."""
     # Stroma: pink, with a few fibres and small nuclei.
     pink = (rng.randint(228, 242), rng.randint(175, 195), rng.randint(200, 215))
     image = Image.new("RGB", (PATCH_SIDE, PATCH_SIDE), pink)
@@ -102,7 +102,7 @@ def draw_patch(content: str, rng: random.Random) -> Image.Image:
         _draw_frond(pen, x, y, angle)
     elif content.startswith("Signet"):
         _draw_signet_cells(pen, rng)
-    elif content in FINDINGS:
+    elif content in LESIONS:
         colour = DEBRIS if content == "necrosis" else LYMPHOCYTE
         for x, y in _spots(18, rng):
             _dot(pen, x, y, rng.uniform(1, 2.2), colour)
@@ -115,7 +115,7 @@ def _write_table(folder: Path, rows: Sequence[Sequence[str]]) -> None:
 
 
 def draw_slides(folder: Path | str, slides: int = 200, patches: tuple[int, int] = (100, 160)) -> None:
-    """A third of a slide's patches show its subtype, and 4 to 12% each finding that its caption names."""
+    """A third of a slide's patches show its subtype, and 4 to 12% each lesion that its caption names."""
     folder = Path(folder)
     rng = random.Random(0)
     subtypes = list(SUBTYPES)
@@ -124,19 +124,19 @@ def draw_slides(folder: Path | str, slides: int = 200, patches: tuple[int, int] 
         name = f"slide-{number:03d}"
         subtype = subtypes[number % len(subtypes)]
         count = rng.randint(*patches)
-        findings = [finding for finding in FINDINGS if rng.random() < 0.5]
+        lesions = [lesion for lesion in LESIONS if rng.random() < 0.5]
 
         # Choose what each patch shows.
         contents = [subtype] * (count // 3)
-        for finding in findings:
-            contents += [finding] * math.ceil(count * rng.uniform(*FINDING_SHARE))
+        for lesion in lesions:
+            contents += [lesion] * math.ceil(count * rng.uniform(*LESION_SHARE))
         contents += ["stroma"] * (count - len(contents))
         rng.shuffle(contents)
 
         (folder / name).mkdir(parents=True)
         for i, content in enumerate(contents):
             draw_patch(content, rng).save(folder / name / f"{i:03d}.jpg", quality=90)
-        remarks = "".join(FINDINGS[finding] for finding in findings)
+        remarks = "".join(LESIONS[lesion] for lesion in lesions)
         rows.append((name, subtype, f"{SUBTYPES[subtype]}.{remarks} {subtype}."))
     _write_table(folder, rows)
 

@@ -17,6 +17,7 @@ from .errors import InputError, MissingExtra
 
 FEATURE_SUFFIXES = (".npy", ".pt", ".h5")
 NUMBER_TYPES = ("float", "int", ">f")  # parts of a dtype's name in numpy, torch and h5py; ">f" is big-endian
+LONE_PATCH_SPAN = 256  # pixels; the usual tile
 
 
 class NoBag(InputError):
@@ -139,3 +140,19 @@ def read_coords(path: Path | str) -> np.ndarray | None:
     if places.shape not in ((count, 2), (1, count, 2)):
         raise InputError(f"{path}: coords of shape {list(places.shape)} beside {count} patches; extract it again")
     return places.reshape(count, 2)
+
+
+def usual_step(places: np.ndarray) -> int:
+    """A patch's side, which feature files do not record: the commonest step between neighbours in a row or column.
+
+    The smallest step would not do, since tilers start each piece of tissue on a grid of its own.
+    """
+    steps = []
+    for along, across in ((0, 1), (1, 0)):
+        in_lines = places[np.lexsort((places[:, along], places[:, across]))]
+        moves = np.diff(in_lines, axis=0)
+        steps += moves[(moves[:, across] == 0) & (moves[:, along] > 0), along].tolist()
+    if not steps:  # no two patches are in line
+        return LONE_PATCH_SPAN
+    sizes, counts = np.unique(steps, return_counts=True)
+    return int(sizes[counts.argmax()])

@@ -1,23 +1,23 @@
-"""Which of a slide's patches are drawn, for a training step or for voting (SGMT, sections II-C and II-D).
+"""Which of a slide's patches a model gets: random draws (SGMT, sections II-C and II-D), or a stream of them all.
 
 A bag is a slide's patches as an unordered set; bags.py reads them. A draw is a random subset of a bag. A view is one of
 a patch's eight orientations. A vote is the caption of one draw: a slide gets the caption that most votes agree on.
 """
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .bags import Bag, Patch
 from .errors import InputError
-
-if TYPE_CHECKING:  # bags.py imports this file
-    from .bags import Bag, Patch
 
 ORIENTATIONS = 8  # four quarter turns, each mirrored or not
 PATCHES_A_READ = 8  # that one thread decodes in a row
+PIXELS_A_CHUNK = 64  # patches that a stream gives at a time
+FEATURES_A_CHUNK = 4096
 BLANK_STD = 4  # in grey levels; a patch that varies less in every channel is one even colour
 BLANK_STRIDE = 3  # every third pixel is enough to tell
 
@@ -67,7 +67,7 @@ def draw(count: int, plan: Plan, rng: np.random.Generator) -> tuple[np.ndarray, 
     return pool[picks], views[turn_of_vote[:, None], picks]
 
 
-def sample(bag: "Bag", plan: Plan, *seed: int, mapper: Callable[..., Iterable] = map) -> Sample:
+def sample(bag: Bag, plan: Plan, *seed: int, mapper: Callable[..., Iterable] = map) -> Sample:
     """Draws that depend on the seed and the slide's id alone. Unreadable patches are named and drawn around.
 
     `mapper` is `map`, or one that reads with several threads.
@@ -78,7 +78,7 @@ def sample(bag: "Bag", plan: Plan, *seed: int, mapper: Callable[..., Iterable] =
     unreadable: list[str] = []
 
     while len(usable):
-        picks, views = draw(len(usable), plan, rng_for(bag, *seed))
+        picks, views = draw(len(usable), plan, _rng_for(bag, *seed))
         patches = usable[picks]
 
         # Read the drawn patches that an earlier round has not.
@@ -97,34 +97,15 @@ def sample(bag: "Bag", plan: Plan, *seed: int, mapper: Callable[..., Iterable] =
         # Draw again without the broken patches, so that every draw is full.
         usable = np.setdiff1d(usable, broken)
 
-    raise nothing_to_read(bag, unreadable)
+    raise _nothing_to_read(bag, unreadable)
 
 
-def _read(bag: "Bag", patches: list[int], mapper: Callable[..., Iterable]) -> list["Patch"]:
+def _read(bag: Bag, patches: list[int], mapper: Callable[..., Iterable]) -> list[Patch]:
     if not bag.has_pixels or len(patches) <= PATCHES_A_READ:  # there is no decoding to share out
         return bag.read(patches)
     groups = [patches[start : start + PATCHES_A_READ] for start in range(0, len(patches), PATCHES_A_READ)]
     with bag.reader() as read:
         return [patch for group in mapper(read, groups) for patch in group]
-
-
-def rng_for(bag: "Bag", *seed: int) -> np.random.Generator:
-    """A generator that depends on the seed and the slide's id alone."""
-    id_seed = zlib.crc32(ascii(bag.id).encode())  # Python's hash() differs between processes
-    return np.random.default_rng([id_seed, *seed])
-
-
-def nothing_to_read(bag: "Bag", unreadable: list[str]) -> InputError:
-    """The error for a bag that gave no patch at all."""
-    if unreadable:
-        return InputError(f"no readable patch. {unreadable[0]}")
-    return InputError(f"{bag.id}: no patches; check the folder")
-
-
-def in_view(patch: np.ndarray, view: int) -> np.ndarray:
-    """Cached features have a row for each view. Pixels are turned later, on the device."""
-    has_row_per_view = patch.ndim == 2
-    return patch[view] if has_row_per_view else patch
 
 
 def _collect(
@@ -138,7 +119,7 @@ def _collect(
 
     rows = []
     for number, view in zip(distinct_patches.tolist(), distinct_views.tolist(), strict=True):
-        rows.append(in_view(loaded[number], view))
+        rows.append(_in_view(loaded[number], view))
     inputs = np.stack(rows)
 
     are_pixels = inputs.ndim == 4
@@ -149,10 +130,86 @@ def _collect(
         draws=draws.reshape(patches.shape),
         total=total,
         unreadable=unreadable,
-        blank=are_pixels and all(is_blank(patch) for patch in inputs),
+        blank=are_pixels and all(_is_blank(patch) for patch in inputs),
     )
 
 
-def is_blank(pixels: np.ndarray) -> bool:
+class Chunk(NamedTuple):
+    """Some of a stream's patches."""
+
+    patches: np.ndarray  # [n], numbers in the bag
+    inputs: np.ndarray  # uint8 [n, S, S, 3], or features [n, width]
+    random_keys: np.ndarray  # [n], from 0 to 1: the patches with the extreme keys are a random sample of the slide
+
+
+class Stream:
+    """Every patch of a bag, a chunk at a time, for a model that reads the whole slide.
+
+    Iterate over it once. It then knows which patches were read, and what was wrong with the others.
+    Cached features hold several `views` of a patch, of which one is drawn. `mapper` is `map`, or one that reads ahead.
+    """
+
+    def __init__(self, bag: Bag, views: int, *seed: int, mapper: Callable[..., Iterable] = map) -> None:
+        self.bag = bag
+        self.total = len(bag)
+        self.mapper = mapper
+        rng = _rng_for(bag, *seed)
+        self.random_keys = rng.random(self.total, np.float32)
+        self.views = rng.integers(views, size=self.total)
+        self.patches: list[int] = []
+        self.unreadable: list[str] = []
+        self.blank = True  # no patch so far shows anything but one even colour
+
+    def __iter__(self) -> Iterator[Chunk]:
+        size = PIXELS_A_CHUNK if self.bag.has_pixels else FEATURES_A_CHUNK
+        groups = [list(range(start, min(start + size, self.total))) for start in range(0, self.total, size)]
+        mapper = self.mapper if len(groups) > 1 else map  # one chunk has nothing to read ahead of
+        with self.bag.reader() as read:
+            for group, patches in zip(groups, mapper(read, groups), strict=True):
+                numbers, inputs = self._readable(group, patches)
+                if not numbers:
+                    continue
+                self.patches += numbers
+                self.blank = self.blank and self.bag.has_pixels and all(_is_blank(patch) for patch in inputs)
+                yield Chunk(np.array(numbers), inputs, self.random_keys[numbers])
+
+        if not self.patches:
+            raise _nothing_to_read(self.bag, self.unreadable)
+
+    def _readable(self, group: list[int], patches: list[Patch] | np.ndarray) -> tuple[list[int], np.ndarray]:
+        """The numbers of those that could be read, and their pixels or features as one array."""
+        if isinstance(patches, np.ndarray):
+            return group, patches
+        numbers = []
+        rows = []
+        for number, patch in zip(group, patches, strict=True):
+            if isinstance(patch, str):
+                self.unreadable.append(patch)
+                continue
+            numbers.append(number)
+            rows.append(_in_view(patch, self.views[number]))
+        return numbers, np.array(rows)
+
+
+def _rng_for(bag: Bag, *seed: int) -> np.random.Generator:
+    """A generator that depends on the seed and the slide's id alone."""
+    id_seed = zlib.crc32(ascii(bag.id).encode())  # Python's hash() differs between processes
+    return np.random.default_rng([id_seed, *seed])
+
+
+def _in_view(patch: np.ndarray, view: int) -> np.ndarray:
+    """Cached features have a row for each view. Pixels are turned later, on the device."""
+    has_row_per_view = patch.ndim == 2
+    return patch[view] if has_row_per_view else patch
+
+
+def _is_blank(pixels: np.ndarray) -> bool:
     std_per_channel = pixels[::BLANK_STRIDE, ::BLANK_STRIDE].std(axis=(0, 1))
     return bool(std_per_channel.max() < BLANK_STD)
+
+
+def _nothing_to_read(bag: Bag, unreadable: list[str]) -> InputError:
+    """The error for a bag that gave no patch at all."""
+    if unreadable:
+        return InputError(f"no readable patch. {unreadable[0]}")
+    return InputError(f"{bag.id}: no patches; check the folder")

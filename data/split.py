@@ -1,18 +1,20 @@
-"""Train, validation and test parts: 7:1:2, stratified by subtype, with each patient, case and group in one part."""
+"""Train, validation and test parts: 7:1:2 or by folds, stratified by subtype, with each patient in one part.
+
+What is split are groups: rows that share a patient, a case or a cell in the column of --group, and so stay together.
+"""
 
 import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from .balance import Part, balance
-from .cells import examples
 from .errors import InputError
 from .patients import connected, named_patient, sharing
-from .tables import SlideRow
+from .tables.cells import examples
+from .tables.table import Row
 
 SHARES = {"train": 7, "val": 1, "test": 2}
 MIN_GROUPS = 4  # a subtype with fewer patients (or slides, without a patient column) stays in training
@@ -22,21 +24,63 @@ LINKS = ("patient", "case", "patient_key", "group")  # rows that share any of th
 LACK = {"train": 1000, "val": 0.05, "test": 0.5}
 FAR_OFF = 1.5  # a part that is this many times larger or smaller than its share gets a notice
 
-Group = list[SlideRow]  # rows that stay together, or one row that is linked to no other
+
+SIZE_WEIGHT = 4  # how much more the parts' sizes count than the mean subtype's spread over them
+PARTNERS = 100  # only this many of the largest groups are tried as the other side of a swap
+DECIMALS = 12  # costs that agree to this many decimals are tied, so that rounding decides nothing
+
+Group = list[Row]  # rows that stay together, or one row that is linked to no other
 
 
-class Row(Protocol):
-    """A slide or a photo. Its `subtype`, `patient`, `case`, `patient_key` and `group` count, where it has them."""
+class Part(NamedTuple):
+    """What one part should hold."""
 
-    @property
-    def id(self) -> str: ...
-    @property
-    def split(self) -> str | None: ...
+    share: float  # relative to the other parts
+    lack: float = 0  # the cost of having no row of a subtype
 
 
-def lot(seed: int, name: str) -> bytes:
-    """A sort key that shuffles alike on every machine and in every version of Python."""
-    return hashlib.sha256(json.dumps([seed, name]).encode()).digest()
+def split_rows(rows: Sequence[Row], seed: int, notice: Callable[[str], None]) -> dict[str, str]:
+    """id -> train, val or test. It depends on the seed and the rows' content, not on their order."""
+    table = sorted(rows, key=lambda row: row.id)
+    if any(row.split for row in table):
+        split = _follow_column(table, seed, notice)
+    else:
+        split = _split_groups(shuffled_groups(table, seed), list(SHARES), notice)
+    _note_untrained(table, split, notice)
+    return {row.id: split[row.id] for row in table}
+
+
+def fold_splits(rows: Sequence[Row], folds: int, seed: int, notice: Callable[[str], None]) -> list[dict[str, str]]:
+    """For each fold of a cross-validation, id -> train, val or test. Each row is tested once."""
+    table = sorted(rows, key=lambda row: row.id)
+    groups = shuffled_groups(table, seed)
+    if folds < 2:
+        raise InputError(f"--folds {folds} leaves nothing to train on; give 2 or more")
+    if len(groups) < folds:
+        raise InputError(
+            f"--folds {folds} needs a group, patient, case or slide to test in each fold, but the table has only "
+            f"{len(groups)} that can be kept apart; lower --folds, or give --group a column with more values"
+        )
+    if any(row.split for row in table):
+        notice("the table's split column is ignored, since cross-validation tests every slide once")
+
+    splits = []
+    folds_with: dict[str, list[str]] = {}  # a notice -> the folds that gave it
+    for fold, tested in enumerate(balanced(groups, [Part(share=1)] * folds)):
+        # The rest is split 7:1 into train and val, and shuffled anew so that the folds validate on other rows.
+        notices: list[str] = []
+        part_of = {row.id: "test" for row in rows_of(tested)}
+        rest = [row for row in table if row.id not in part_of]
+        part_of |= _split_groups(shuffled_groups(rest, seed + fold), ["train", "val"], notices.append)
+        _note_untrained(table, part_of, notices.append)
+
+        splits.append({row.id: part_of[row.id] for row in table})
+        for text in notices:
+            folds_with.setdefault(text, []).append(str(fold + 1))
+
+    for text, numbers in folds_with.items():
+        notice(f"fold {', '.join(numbers)}: {text}")
+    return splits
 
 
 def split_hash(split: dict[str, str]) -> str:
@@ -44,174 +88,7 @@ def split_hash(split: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(split, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def as_table(rows: Sequence[Row]) -> list[SlideRow]:
-    """What a split needs of each row, in the order of the ids."""
-    table = []
-    for row in sorted(rows, key=lambda row: row.id):
-        labels: dict[str, Any] = {name: getattr(row, name, None) for name in ("subtype", *LINKS)}
-        table.append(SlideRow(row.id, "", split=row.split, **labels))
-    return table
-
-
-def _own_name(row: SlideRow) -> str:
-    return f"patient {row.patient}" if row.patient else f"id {row.id}"
-
-
-def shuffled_groups(rows: list[SlideRow], seed: int, links: Sequence[str] = LINKS) -> list[Group]:
-    """The sets of rows that the links connect. A patient who was seen at two sites joins the two."""
-    sets = [names for link in links for names in sharing({row.id: getattr(row, link) for row in rows})]
-    root = connected((row.id for row in rows), sets)
-    groups = defaultdict(list)
-    for row in rows:
-        groups[root[row.id]].append(row)
-
-    # A set draws its lot by a patient or an id, so a column that joins no rows changes no order.
-    return sorted(groups.values(), key=lambda group: lot(seed, min(_own_name(row) for row in group)))
-
-
-def rows_of(groups: list[Group]) -> list[SlideRow]:
-    return [row for group in groups for row in group]
-
-
-def _main_subtype(group: Group) -> str:
-    counts = Counter(row.subtype or "" for row in group)
-    return max(counts, key=lambda subtype: counts[subtype])
-
-
-def _rare_subtypes(groups: list[Group]) -> set[str]:
-    groups_with: Counter[str] = Counter()
-    for group in groups:
-        groups_with.update({row.subtype for row in group if row.subtype})
-    return {subtype for subtype, count in groups_with.items() if count < MIN_GROUPS}
-
-
-def _furthest_behind(sizes: dict[str, int], new_rows: int) -> str:
-    """The part that would lack the most rows of its share, once there are `new_rows` more."""
-    total_rows = sum(sizes.values()) + new_rows
-    total_shares = sum(SHARES[part] for part in sizes)
-    # The rows that a part lacks, times total_shares, which keeps the comparison in whole numbers.
-    return max(sizes, key=lambda part: SHARES[part] * total_rows - total_shares * sizes[part])
-
-
-def _deal_by_share(groups: list[Group], parts: list[str], rare: set[str]) -> dict[str, list[Group]]:
-    """Go through the groups subtype by subtype, giving each to the part that is furthest behind its share."""
-    dealt: dict[str, list[Group]] = {part: [] for part in parts}
-    sizes = dict.fromkeys(parts, 0)  # in rows
-    seen: set[str | None] = set()
-    for group in sorted(groups, key=_main_subtype):
-        subtypes = {row.subtype for row in group}
-        if subtypes & rare:  # it trains, and does not count towards the shares
-            dealt["train"].append(group)
-        else:
-            has_new_subtype = not subtypes <= seen  # each subtype's first group trains
-            part = "train" if has_new_subtype else _furthest_behind(sizes, len(group))
-            dealt[part].append(group)
-            sizes[part] += len(group)
-        seen |= subtypes
-    return dealt
-
-
-def _easiest_to_spare(groups: list[Group]) -> Group:
-    """The group whose rarest subtype has the most rows among these groups. A tie goes to the smaller group."""
-    rows_with = Counter(row.subtype for row in rows_of(groups))
-
-    def ease(group: Group) -> tuple[int, int]:
-        return min(rows_with[row.subtype] for row in group), -len(group)
-
-    return max(groups, key=ease)
-
-
-def balanced(groups: list[Group], parts: Sequence[Part]) -> list[list[Group]]:
-    """Each part's groups, as near as can be found to its share of every subtype."""
-    subtypes = sorted({row.subtype or "" for row in rows_of(groups)})
-    column = {subtype: i for i, subtype in enumerate(subtypes)}
-    counts = np.zeros((len(groups), len(subtypes)), dtype=int)
-    for i, group in enumerate(groups):
-        for row in group:
-            counts[i, column[row.subtype or ""]] += 1
-
-    dealt: list[list[Group]] = [[] for _ in parts]
-    for group, part in zip(groups, balance(counts, parts), strict=True):
-        dealt[part].append(group)
-    return dealt
-
-
-def _deal_large_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
-    """`deal` for sites and the like, which may be few and of any size."""
-    dealt = balanced(groups, [Part(SHARES[part], LACK[part]) for part in parts])
-    held = {part: rows_of(members) for part, members in zip(parts, dealt, strict=True)}
-    rows = rows_of(groups)
-
-    # Say where whole groups could not give what is asked.
-    total_shares = sum(SHARES[part] for part in parts)
-    fullness = [len(held[part]) / len(rows) * total_shares / SHARES[part] for part in parts]
-    if max(fullness) > FAR_OFF or min(fullness) < 1 / FAR_OFF:
-        sizes = ", ".join(f"{len(held[part])} {part}" for part in parts)
-        shares = ":".join(str(SHARES[part]) for part in parts)
-        notice(f"the {len(groups)} groups are too few or too uneven to split {shares}, so the rows are {sizes}")
-    if "test" in parts:
-        tested = {row.subtype for row in held["test"]}
-        untested = sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in tested})
-        if untested:
-            notice(f"{len(untested)} subtypes are in too few groups to have one in the test part: {examples(untested)}")
-
-    split: dict[str, str] = {}
-    for part in parts:
-        split |= {row.id: part for row in held[part]}
-    return split
-
-
-def _deal_patients(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
-    """`deal` for patients, cases and single rows, which are many and small."""
-    rare = _rare_subtypes(groups)
-    dealt = _deal_by_share(groups, parts, rare)
-
-    # In a small table a part can stay empty. It takes one group from the fullest part.
-    for part in parts:
-        if not dealt[part]:
-            fullest = max(dealt.values(), key=len)
-            group = _easiest_to_spare(fullest)
-            fullest.remove(group)
-            dealt[part].append(group)
-
-    split = {}
-    held_out_subtypes = set()
-    for part in parts:
-        for row in rows_of(dealt[part]):
-            split[row.id] = part
-            if part != "train":
-                held_out_subtypes.add(row.subtype)
-
-    only_trained = sorted(rare - held_out_subtypes)
-    if only_trained:
-        count = len(only_trained)
-        names = examples([repr(subtype) for subtype in only_trained])
-        notice(f"{count} subtypes have under {MIN_GROUPS} patients or slides, and stay in training: {names}")
-    return split
-
-
-def deal(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
-    """id -> one of `parts`, which include train."""
-    has_group_column = any(row.group for row in rows_of(groups))
-    if len(groups) < len(parts):
-        units = "groups" if has_group_column else "patients, slides or photos"
-        notice(f"too few {units} to split ({len(groups)}): all train, and none is held out")
-        return {row.id: "train" for row in rows_of(groups)}
-    if has_group_column:
-        return _deal_large_groups(groups, parts, notice)
-    return _deal_patients(groups, parts, notice)
-
-
-def _divided(rows: Sequence[SlideRow], name_of: Callable[[SlideRow], str | None]) -> list[str]:
-    """The names that the split column gives to rows of several parts."""
-    parts = defaultdict(set)
-    for row in rows:
-        if row.split:
-            parts[name_of(row)].add(row.split)
-    return sorted(name for name, own in parts.items() if name and len(own) > 1)
-
-
-def refuse_divided_patients(rows: Sequence[SlideRow]) -> None:
+def refuse_divided_patients(rows: Sequence[Row]) -> None:
     """Refuse a split that divides a patient or a case, as its scores would reward knowing the patient again."""
     patients = _divided(rows, named_patient)
     cases = _divided(rows, lambda row: row.case)
@@ -226,7 +103,16 @@ def refuse_divided_patients(rows: Sequence[SlideRow]) -> None:
         )
 
 
-def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None]) -> dict[str, str]:
+def _divided(rows: Sequence[Row], name_of: Callable[[Row], str | None]) -> list[str]:
+    """The names that the split column gives to rows of several parts."""
+    parts = defaultdict(set)
+    for row in rows:
+        if row.split:
+            parts[name_of(row)].add(row.split)
+    return sorted(name for name, own in parts.items() if name and len(own) > 1)
+
+
+def _follow_column(rows: list[Row], seed: int, notice: Callable[[str], None]) -> dict[str, str]:
     """The split column's parts, with blanks filled in and a validation part carved out where it has none."""
     # A blank cell follows the other slides of its case, else of its patient, else of its group. Failing all, it trains.
     split = {row.id: row.split for row in rows if row.split}
@@ -249,10 +135,10 @@ def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None
             "the table's split column leaves nothing to train on; mark rows as train, or remove the column"
         )
 
-    # Without a validation part, deal the training rows again, between train and val.
+    # Without a validation part, split the training rows again, between train and val.
     if "val" not in split.values():
         training = [row for row in rows if split[row.id] == "train"]
-        split |= deal(shuffled_groups(training, seed), ["train", "val"], notice)
+        split |= _split_groups(shuffled_groups(training, seed), ["train", "val"], notice)
         count = list(split.values()).count("val")
         if count:
             notice(f"the given split has no validation part, so {count} of its training items serve as one")
@@ -261,7 +147,7 @@ def _follow_column(rows: list[SlideRow], seed: int, notice: Callable[[str], None
     return split
 
 
-def note_untrained(rows: list[SlideRow], split: dict[str, str], notice: Callable[[str], None]) -> None:
+def _note_untrained(rows: list[Row], split: dict[str, str], notice: Callable[[str], None]) -> None:
     """Name the subtypes that the split leaves out of training."""
     trained = {row.subtype for row in rows if split[row.id] == "train"}
     unseen = sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in trained})
@@ -269,12 +155,240 @@ def note_untrained(rows: list[SlideRow], split: dict[str, str], notice: Callable
         notice(f"{len(unseen)} subtypes have no training slide, so the model cannot learn them: {examples(unseen)}")
 
 
-def split_rows(rows: Sequence[Row], seed: int, notice: Callable[[str], None]) -> dict[str, str]:
-    """id -> train, val or test. It depends on the seed and the rows' content, not on their order."""
-    table = as_table(rows)
-    if any(row.split for row in table):
-        split = _follow_column(table, seed, notice)
-    else:
-        split = deal(shuffled_groups(table, seed), list(SHARES), notice)
-    note_untrained(table, split, notice)
-    return {row.id: split[row.id] for row in table}
+# Groups, and their order
+
+
+def shuffled_groups(rows: Sequence[Row], seed: int, links: Sequence[str] = LINKS) -> list[Group]:
+    """The sets of rows that the links connect. A patient who was seen at two sites joins the two."""
+    sets = [names for link in links for names in sharing({row.id: getattr(row, link) for row in rows})]
+    root = connected((row.id for row in rows), sets)
+    groups = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.id):
+        groups[root[row.id]].append(row)
+
+    # A group's place depends on a patient or an id in it, so a column that joins no rows changes no order.
+    def name(group: Group) -> str:
+        return min(f"patient {row.patient}" if row.patient else f"id {row.id}" for row in group)
+
+    return sorted(groups.values(), key=lambda group: random_key(seed, name(group)))
+
+
+def random_key(seed: int, name: str) -> bytes:
+    """A sort key that shuffles alike on every machine and in every version of Python."""
+    return hashlib.sha256(json.dumps([seed, name]).encode()).digest()
+
+
+def rows_of(groups: list[Group]) -> list[Row]:
+    return [row for group in groups for row in group]
+
+
+def _split_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
+    """id -> one of `parts`, which include train."""
+    has_group_column = any(row.group for row in rows_of(groups))
+    if len(groups) < len(parts):
+        units = "groups" if has_group_column else "patients, slides or photos"
+        notice(f"too few {units} to split ({len(groups)}): all train, and none is held out")
+        return {row.id: "train" for row in rows_of(groups)}
+    if has_group_column:
+        return _split_large_groups(groups, parts, notice)
+    return _split_small_groups(groups, parts, notice)
+
+
+# Many small groups take turns
+
+
+def _split_small_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
+    """For patients, cases and single rows, which are many and small."""
+    rare = _rare_subtypes(groups)
+    assigned = _assign_by_share(groups, parts, rare)
+
+    # In a small table a part can stay empty. It takes one group from the fullest part.
+    for part in parts:
+        if not assigned[part]:
+            fullest = max(assigned.values(), key=len)
+            group = _easiest_to_spare(fullest)
+            fullest.remove(group)
+            assigned[part].append(group)
+
+    split = {}
+    held_out_subtypes = set()
+    for part in parts:
+        for row in rows_of(assigned[part]):
+            split[row.id] = part
+            if part != "train":
+                held_out_subtypes.add(row.subtype)
+
+    only_trained = sorted(rare - held_out_subtypes)
+    if only_trained:
+        count = len(only_trained)
+        names = examples([repr(subtype) for subtype in only_trained])
+        notice(f"{count} subtypes have under {MIN_GROUPS} patients or slides, and stay in training: {names}")
+    return split
+
+
+def _rare_subtypes(groups: list[Group]) -> set[str]:
+    groups_with: Counter[str] = Counter()
+    for group in groups:
+        groups_with.update({row.subtype for row in group if row.subtype})
+    return {subtype for subtype, count in groups_with.items() if count < MIN_GROUPS}
+
+
+def _assign_by_share(groups: list[Group], parts: list[str], rare: set[str]) -> dict[str, list[Group]]:
+    """Go through the groups subtype by subtype, giving each to the part that is furthest behind its share."""
+    assigned: dict[str, list[Group]] = {part: [] for part in parts}
+    sizes = dict.fromkeys(parts, 0)  # in rows
+    seen: set[str | None] = set()
+    for group in sorted(groups, key=_main_subtype):
+        subtypes = {row.subtype for row in group}
+        if subtypes & rare:  # it trains, and does not count towards the shares
+            assigned["train"].append(group)
+        else:
+            has_new_subtype = not subtypes <= seen  # each subtype's first group trains
+            part = "train" if has_new_subtype else _furthest_behind(sizes, len(group))
+            assigned[part].append(group)
+            sizes[part] += len(group)
+        seen |= subtypes
+    return assigned
+
+
+def _main_subtype(group: Group) -> str:
+    counts = Counter(row.subtype or "" for row in group)
+    return max(counts, key=lambda subtype: counts[subtype])
+
+
+def _furthest_behind(sizes: dict[str, int], new_rows: int) -> str:
+    """The part that would lack the most rows of its share, once there are `new_rows` more."""
+    total_rows = sum(sizes.values()) + new_rows
+    total_shares = sum(SHARES[part] for part in sizes)
+    # The rows that a part lacks, times total_shares, which keeps the comparison in whole numbers.
+    return max(sizes, key=lambda part: SHARES[part] * total_rows - total_shares * sizes[part])
+
+
+def _easiest_to_spare(groups: list[Group]) -> Group:
+    """The group whose rarest subtype has the most rows among these groups. A tie goes to the smaller group."""
+    rows_with = Counter(row.subtype for row in rows_of(groups))
+
+    def ease(group: Group) -> tuple[int, int]:
+        return min(rows_with[row.subtype] for row in group), -len(group)
+
+    return max(groups, key=ease)
+
+
+# Few large groups cannot, as one site may hold half of a subtype. They move and swap while that lowers a cost.
+# Shapes: G groups, P parts and S subtypes.
+
+
+def _split_large_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
+    """For sites and the like, which may be few and of any size."""
+    assigned = balanced(groups, [Part(SHARES[part], LACK[part]) for part in parts])
+    held = {part: rows_of(members) for part, members in zip(parts, assigned, strict=True)}
+    rows = rows_of(groups)
+
+    # Say where whole groups could not give what is asked.
+    total_shares = sum(SHARES[part] for part in parts)
+    fullness = [len(held[part]) / len(rows) * total_shares / SHARES[part] for part in parts]
+    if max(fullness) > FAR_OFF or min(fullness) < 1 / FAR_OFF:
+        sizes = ", ".join(f"{len(held[part])} {part}" for part in parts)
+        shares = ":".join(str(SHARES[part]) for part in parts)
+        notice(f"the {len(groups)} groups are too few or too uneven to split {shares}, so the rows are {sizes}")
+    if "test" in parts:
+        tested = {row.subtype for row in held["test"]}
+        untested = sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in tested})
+        if untested:
+            notice(f"{len(untested)} subtypes are in too few groups to have one in the test part: {examples(untested)}")
+
+    split: dict[str, str] = {}
+    for part in parts:
+        split |= {row.id: part for row in held[part]}
+    return split
+
+
+def balanced(groups: list[Group], parts: Sequence[Part]) -> list[list[Group]]:
+    """Each part's groups, as near as can be found to its share of every subtype."""
+    subtypes = sorted({row.subtype or "" for row in rows_of(groups)})
+    column = {subtype: i for i, subtype in enumerate(subtypes)}
+    counts = np.zeros((len(groups), len(subtypes)), dtype=int)
+    for i, group in enumerate(groups):
+        for row in group:
+            counts[i, column[row.subtype or ""]] += 1
+
+    assigned: list[list[Group]] = [[] for _ in parts]
+    for group, part in zip(groups, _cheapest_parts(counts, parts), strict=True):
+        assigned[part].append(group)
+    return assigned
+
+
+class _Cost:
+    """How far parts are from what they should hold: the chi-square distance from their shares, and what they lack."""
+
+    def __init__(self, totals: np.ndarray, parts: Sequence[Part]) -> None:
+        self.totals = totals  # [S] rows
+        shares = np.array([part.share for part in parts])
+        self.shares = shares / shares.sum()
+        self.lacks = np.array([part.lack for part in parts])
+
+    def __call__(self, held: np.ndarray, part: np.ndarray | int) -> np.ndarray:
+        """[..., S] rows that [...] parts hold -> [...] costs."""
+        share = self.shares[part]
+        spread = ((held / self.totals - share[..., None]) ** 2).mean(axis=-1)
+        size = (held.sum(axis=-1) / self.totals.sum() - share) ** 2
+        lacking = (held == 0).mean(axis=-1)
+        return (spread + SIZE_WEIGHT * size) / share + self.lacks[part] * lacking
+
+
+def _greedy_start(counts: np.ndarray, cost: _Cost) -> np.ndarray:
+    """[G] parts. Each group in turn goes where it lowers the cost most, and no part stays empty."""
+    parts = np.arange(len(cost.shares))
+    held = np.zeros((len(parts), counts.shape[1]), dtype=int)
+    part_of = np.zeros(len(counts), dtype=int)
+    for group, rows in enumerate(counts):
+        change = cost(held + rows, parts) - cost(held, parts)
+        empty = ~held.any(axis=1)
+        if len(counts) - group <= empty.sum():  # the groups that are left must fill the empty parts
+            change[~empty] = np.inf
+        part_of[group] = change.round(DECIMALS).argmin()
+        held[part_of[group]] += rows
+    return part_of
+
+
+def _cheapest_parts(counts: np.ndarray, parts: Sequence[Part]) -> list[int]:
+    """[G, S] rows of each subtype in each group, with G >= P -> each group's place in `parts`. No part is empty.
+
+    The order of the groups picks one of the many good splits, so shuffle them first.
+    """
+    cost = _Cost(counts.sum(axis=0), parts)
+    part_of = _greedy_start(counts, cost)
+    held = np.array([counts[part_of == part].sum(axis=0) for part in range(len(parts))])
+
+    # A move is a swap with a group of no rows, so each part gets one of those, after the real groups.
+    groups = len(counts)
+    largest = np.argsort(-counts.sum(axis=1), kind="stable")[:PARTNERS]
+    partners = np.append(groups + np.arange(len(parts)), largest)
+    counts = np.concatenate([counts, np.zeros_like(held)])
+    part_of = np.append(part_of, np.arange(len(parts)))
+
+    improved = True
+    while improved:
+        improved = False
+        for group in range(groups):
+            # What would each swap with a partner in another part do to the two parts?
+            here = part_of[group]
+            others = partners[part_of[partners] != here]
+            there = part_of[others]
+            sent = counts[group] - counts[others]
+            before = cost(held, np.arange(len(parts)))
+            change = cost(held[here] - sent, here) + cost(held[there] + sent, there) - before[here] - before[there]
+            change[(held[here] == sent).all(axis=1)] = np.inf  # it would leave this part empty
+
+            # Make the best one, if it helps.
+            change = change.round(DECIMALS)
+            best = change.argmin()
+            if change[best] >= 0:
+                continue
+            held[here] -= sent[best]
+            held[there[best]] += sent[best]
+            part_of[group] = there[best]
+            if others[best] < groups:
+                part_of[others[best]] = here
+            improved = True
+    return part_of[:groups].tolist()

@@ -6,15 +6,28 @@ None | Carcinoma.
 None | No necrosis, vs. 2019.
 grade | 2
 side | left
+
+A caption is true of a slide if the slide's row of the table has its statements. That is what the status `ok` promises.
+
+>>> row = Row("a", "", lines="Carcinoma.\nGrade: 2")
+>>> [verdict.is_true for verdict in verdicts("Carcinoma. Necrosis.\nGrade: 3\nSide: left", row, {"grade", "side"})]
+[True, False, False, None]
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
-from .cells import MISSING, fold
-from .columns import column_key
+from .tables.cells import MISSING, column_key, fold
+from .tables.table import Row
+
+CJK = r"\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese characters, each of which counts as a word
+LETTER = rf"[^\s{CJK}\W]|[\u0300-\u036f\u0900-\u0e7f]"  # with the vowel signs of Indic scripts and Thai
+WORD = re.compile(rf"(?:{LETTER})+(?:(?:[-'’/+=]|(?<=\d)[.,:](?=\d))(?:{LETTER})+)*|[{CJK}]")
+IDENTIFIER = re.compile(r"\d{4}|\d[-/.]\d+[-/.]\d")  # S12-4021, 3/4/21
+CAPTION_WORDS = 50  # a longer text is a report. PatchGastricADC22's longest caption has 45
 
 STOPS = tuple(".!?。！？।")
 COLONS = (":", "：")
@@ -62,12 +75,70 @@ class Statement(NamedTuple):
         return self.text.endswith(COLONS + SEMICOLONS)
 
 
+class Verdict(NamedTuple):
+    """Whether one statement of a caption is true."""
+
+    field: str | None
+    is_true: bool | None  # None if the row leaves the field blank
+
+
+# Words, in any script
+
+
+def words_in(text: str) -> list[str]:
+    """A text's words in lower case. A number such as 2.5 or 3+4=7 is one word."""
+    return WORD.findall(text.lower())
+
+
+def length_of(text: str) -> float:
+    """In words, of which a Chinese or Japanese character is half of one."""
+    return len(WORD.findall(text)) - len(re.findall(f"[{CJK}]", text)) / 2
+
+
+def are_reports(texts: Iterable[str]) -> bool:
+    """Whether most of these texts are too long to be captions."""
+    return median(length_of(text) for text in texts) > CAPTION_WORDS
+
+
+def looks_like_an_identifier(text: str) -> bool:
+    """Whether it has a record number or a date."""
+    return IDENTIFIER.search(text) is not None
+
+
+def as_sentence(text: str) -> str:
+    """With a capital and a full stop."""
+    if not text:
+        return ""
+    stop = "。" if re.match(f"[{CJK}]", text[-1]) else "."
+    return text[0].upper() + text[1:].removesuffix(stop) + stop
+
+
+def mentions(text: str, name: str) -> bool:
+    """Whether the text has three quarters of a name's words, in any order."""
+    wanted = set(words_in(name))
+    return bool(wanted) and 4 * len(wanted.intersection(words_in(text))) >= 3 * len(wanted)
+
+
+# From a text to statements, and back
+
+
 def statements_in(text: str) -> list[Statement]:
-    """In the text's order. A blank field is none."""
+    """A text's statements, in order. A field that is left blank makes none."""
     return [statement for _, statement in _pieces(text) if statement]
 
 
-def as_field(name: str, value: str) -> Statement:
+def statements_of(row: Row, fields: Sequence[str] = ()) -> list[Statement]:
+    """Those of a row's text. A cell in one of the columns `fields` adds its value, or replaces the text's."""
+    cells = {column_key(name): _as_field(name, row.cells[name]) for name in fields if name in row.cells}
+    statements = []
+    for statement in statements_in(row.report):
+        cell = cells.get(column_key(statement.field or ""))
+        statements.append(statement if cell is None or cell.key == statement.key else cell)
+    keys = {statement.key for statement in statements}
+    return statements + [cell for cell in cells.values() if cell.key not in keys]
+
+
+def _as_field(name: str, value: str) -> Statement:
     """A table's cell as a line of a form."""
     return Statement(f"{name[:1].upper()}{name[1:]}: {value}", name.lower(), value)
 
@@ -207,3 +278,44 @@ def _sentences(line: str) -> list[str]:
             start = stop.end()
             ends.add(start)
     return [line[begin:end] for begin, end in pairwise(sorted({0, *ends, len(line)}))]
+
+
+# Whether a caption is true of a slide
+
+
+def verdicts(caption: str, row: Row, fields: Collection[str]) -> list[Verdict]:
+    """One for each statement. A line counts as a sentence unless it has one of the table's `fields`."""
+    values = {(column_key(one.field or ""), fold(one.value)) for one in values_of(row)}
+    known = {name for name, _ in values}
+    clauses = _clauses(row.subtype or "") | _clauses(row.text)
+    for statement in statements_of(row):
+        clauses |= _clauses(statement.text)
+
+    found = []
+    for statement in statements_in(caption):
+        name = column_key(statement.field or "")
+        if name in fields:
+            found.append(Verdict(statement.field, (name, fold(statement.value)) in values if name in known else None))
+        else:
+            found.append(Verdict(None, _clauses(statement.text) <= clauses))
+    return found
+
+
+def has_nothing_false(found: Collection[Verdict]) -> bool:
+    """A caption with no statement does not count."""
+    return bool(found) and all(verdict.is_true is not False for verdict in found)
+
+
+def values_of(row: Row) -> list[Statement]:
+    """A row's fields, in its text and in its cells."""
+    return [one for one in statements_of(row) if one.field] + [_as_field(*cell) for cell in row.cells.items()]
+
+
+def field_names(rows: Iterable[Row]) -> set[str]:
+    """The fields that any of these rows has, as `verdicts` takes them."""
+    return {column_key(one.field or "") for row in rows for one in values_of(row)}
+
+
+def _clauses(text: str) -> set[str]:
+    """A caption that is written in one line has a semicolon where the report may have a line break."""
+    return {fold(clause).rstrip(",") for clause in re.split("[;；]", text)} - {""}

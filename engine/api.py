@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from plaincap.data.demo import SCENES_FOLDER
+from plaincap.data.discovery.inputs import is_photo
 from plaincap.data.errors import InputError
-from plaincap.data.inputs import is_photo
 from plaincap.metrics import scores
 from plaincap.nets.backbones import fold_batch_norm
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint

@@ -5,26 +5,34 @@ a stored model's config gives later fields their defaults, and metrics/diagnosis
 """
 
 import csv
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from plaincap.data.discovery.ids import composed, stem
+from plaincap.data.discovery.slides import KINDS, Source
+from plaincap.data.discovery.walk import CONTAINERS, file_kind
 from plaincap.data.errors import INPUT_ERRORS, InputError
-from plaincap.data.format1 import match_exactly
-from plaincap.data.sources import Source
-from plaincap.data.tables import SlideRow
-from plaincap.data.words import as_sentence, words_in
-from plaincap.metrics.diagnosis import Rule, stated
-from plaincap.metrics.negation import words_of
+from plaincap.data.images import is_image, listing
+from plaincap.data.split import split_rows
+from plaincap.data.statements import as_sentence, words_in
+from plaincap.data.tables.photos import Photo, locate_photos
+from plaincap.data.tables.table import Row
+from plaincap.metrics.diagnosis import Rule, stated, words_of
 
 from .console import notice, spreadsheet_text
 from .files import content_digest, digest, read_json
 
+DEPTH = 3  # levels of folders below the table that format 1 searched
+
 # What a fixed flag was in the run folders that are older than it, where that is not its default.
 BEFORE_THE_FLAG = {"every_patch": False, "text": "full", "views": 1}
 
-# Run folders of format 1
+# Run folders
 
 
 def split_of_format_1(folder: Path, ids: Iterable[str]) -> dict[str, str]:
@@ -38,15 +46,15 @@ def split_of_format_1(folder: Path, ids: Iterable[str]) -> dict[str, str]:
     return {name: parts[spreadsheet_text(name)] for name in ids if spreadsheet_text(name) in parts}
 
 
-Bags = tuple[list[SlideRow], dict[str, Source]]  # a row for each bag, and its files by id
+Bags = tuple[list[Row], dict[str, Source]]  # a row for each bag, and its files by id
 
 
 def bags_of_older_run(
     run: Path,
     table: Path,
-    rows: list[SlideRow],
+    rows: list[Row],
     match: Callable[[Callable[[str], None]], Bags],
-    digest_of: Callable[[list[SlideRow], dict[str, Source]], str],
+    digest_of: Callable[[list[Row], dict[str, Source]], str],
 ) -> Bags:
     """What `match` finds today, unless the run began with what format 1 found. It knows its data by `digest_of`."""
     began_with = read_json(run / "run.json").get("fixed", {}).get("data")
@@ -69,6 +77,67 @@ def bags_of_older_run(
     for line in said:
         notice(line)
     return today
+
+
+def match_exactly(table: Path, ids: Sequence[str]) -> dict[str, Source]:
+    """Each id's first match, of the kind that covers the most ids.
+
+    In format 1 each row is one slide, and ids match letter for letter.
+    """
+    spelling = {composed(name): name for name in ids}
+    by_kind: dict[str, dict[str, Source]] = {kind: {} for kind in KINDS}
+    for match in _matches(str(table.parent), spelling, DEPTH):
+        name = spelling[match.id]
+        by_kind[match.kind].setdefault(name, match._replace(id=name))
+    return max(by_kind.values(), key=len)
+
+
+def _matches(folder: str, ids: Collection[str], depth: int) -> Iterator[Source]:
+    flat_patches = defaultdict(list)
+    subfolders = []
+    for name in listing(folder):
+        path = os.path.join(folder, name)
+        slide = composed(name) if composed(name) in ids else stem(name)
+        kind = file_kind(path) if slide in ids else None
+        patch_owner = _owner(name, ids) if is_image(name) else None
+        if composed(name) in ids and os.path.isdir(path):  # {id}/*.jpg
+            files = [os.path.join(path, file) for file in listing(path) if is_image(file)]
+            if files:
+                yield Source(slide, "patches", files)
+        elif kind:  # {id}.svs, {id}.npy or {id}.jpg
+            yield Source(slide, kind, [path])
+        elif patch_owner:  # {id}_{hash}.jpg
+            flat_patches[patch_owner].append(path)
+        elif not is_image(name) and os.path.isdir(path):
+            subfolders.append(path)
+
+    for slide, files in flat_patches.items():
+        yield Source(slide, "patches", files)
+    if depth > 0:
+        for path in sorted(subfolders, key=lambda path: os.path.basename(path) not in CONTAINERS):
+            yield from _matches(path, ids, depth - 1)
+
+
+def _owner(name: str, ids: Collection[str]) -> str | None:
+    """The longest id that `{id}_{hash}.jpg` begins with, letter for letter."""
+    prefix = stem(name).rpartition("_")[0]
+    while prefix:
+        if prefix in ids:
+            return prefix
+        prefix = prefix.rpartition("_")[0]
+    return None
+
+
+def read_older_photo_set(
+    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+) -> list[Photo]:
+    """`read_photo_set` for a run of format 1 or 2.
+
+    It knows its data by a digest of the captions as they are spelled, and of a split that takes each photo by itself.
+    """
+    photos = locate_photos(path, seed, notice, images)
+    split = split_rows([Row(photo.id, "", split=photo.split) for photo in photos], seed, notice)
+    return [replace(photo, split=split[photo.id], patient=photo.patient or photo.case) for photo in photos]
 
 
 # Outputs

@@ -6,14 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from plaincap.data.cases import cases_of
-from plaincap.data.cells import examples, fold
+from plaincap.data.discovery.ids import Closeness, Ids, Match
 from plaincap.data.errors import InputError
-from plaincap.data.ids import Closeness, Ids, Match
 from plaincap.data.images import is_image
-from plaincap.data.predictions import SavedResult, read_predictions, read_results
-from plaincap.data.references import Reference
-from plaincap.data.tables import SlideRow
+from plaincap.data.tables.cells import examples, fold
+from plaincap.data.tables.predictions import SavedResult, read_results
+from plaincap.data.tables.table import Row, cases_of
 from plaincap.metrics.clinical import Prediction
 from plaincap.metrics.scores import count_groups, group_numbers
 
@@ -36,19 +34,19 @@ def some(ids: Sequence[str]) -> str:
     return f"{len(ids)} ({examples(ids)})"
 
 
-def by_case(references: dict[str, Reference], predictions: Path) -> dict[str, Reference]:
+def by_case(references: dict[str, Row], predictions: Path) -> dict[str, Row]:
     """The references with the rows of each case as one, as in training, unless the predictions are of single slides."""
     rows = []
     for key, reference in references.items():
         text = reference.captions[0] if reference.captions else ""
         case = reference.case if text else reference.case or reference.patient  # as caption.py --cases reads a table
-        rows.append(SlideRow(key, text, reference.subtype, split=reference.split, case=case))
+        rows.append(Row(key, text, reference.subtype, split=reference.split, case=case))
     bag_of = cases_of(rows, notice=lambda _: None)
     case_names = set(bag_of.values()) - references.keys()
-    if not case_names or case_names.isdisjoint(read_predictions(predictions)):
+    if not case_names or case_names.isdisjoint(read_results(predictions)):
         return references
 
-    merged: dict[str, Reference] = {}
+    merged: dict[str, Row] = {}
     for key, reference in references.items():
         name = bag_of.get(key, key)
         first = merged.get(name, reference)
@@ -58,7 +56,7 @@ def by_case(references: dict[str, Reference], predictions: Path) -> dict[str, Re
     return merged
 
 
-def match_names(names: Collection[str], references: Mapping[str, Reference]) -> dict[str, Match]:
+def match_names(names: Collection[str], references: Mapping[str, Row]) -> dict[str, Match]:
     """A prediction's name -> its reference, for those that have one. A reference takes only its closest names."""
     # Another name for a reference counts as its id, such as a COCO photo's file name, unless several share it.
     owners = defaultdict(list)
@@ -103,7 +101,7 @@ def _one_each(predictions: dict[str, SavedResult], matches: dict[str, Match], pa
     return {key: predictions[name] for key, name in first_name.items()}
 
 
-def pair_results(path: Path, references: dict[str, Reference], split: str | None) -> PairedResults:
+def pair_results(path: Path, references: dict[str, Row], split: str | None) -> PairedResults:
     """Read the predictions and match them to the references. Says on stderr what does not pair up."""
     predictions = read_results(path, notice)
     refuse_unfinished(path, predictions)
@@ -145,7 +143,7 @@ def pair_results(path: Path, references: dict[str, Reference], split: str | None
     return PairedResults(results, amiss=bool(unknown or failed))
 
 
-def labelled_ids(results: Mapping[str, SavedResult], references: Mapping[str, Reference], path: Path) -> list[str]:
+def labelled_ids(results: Mapping[str, SavedResult], references: Mapping[str, Row], path: Path) -> list[str]:
     """The slides whose diagnosis is scored: none unless both sides have subtypes. `path` is the results' file."""
     labelled = [key for key in results if references[key].subtype]
     if not any(results[key].subtype for key in labelled):
@@ -160,14 +158,14 @@ def labelled_ids(results: Mapping[str, SavedResult], references: Mapping[str, Re
     return labelled
 
 
-def items_of(results: Mapping[str, SavedResult], references: Mapping[str, Reference], path: Path) -> list[Item]:
+def items_of(results: Mapping[str, SavedResult], references: Mapping[str, Row], path: Path) -> list[Item]:
     """One for each of these references. `path` is the results' file."""
     truth = [reference.subtype for reference in references.values() if reference.subtype]
     predictions = predictions_of([results[key] for key in references], truth, path)
 
     items = []
     for (key, reference), prediction in zip(references.items(), predictions, strict=True):
-        row = replace(reference.row or SlideRow(key, " ".join(reference.captions)), id=key, subtype=reference.subtype)
+        row = replace(reference, id=key, text=" ".join(reference.captions))
         items.append(Item(row, reference.captions, results[key].lines, prediction, unit_of(reference)))
     return items
 
@@ -201,7 +199,7 @@ def _prediction(result: SavedResult, spell: Callable[[str], str]) -> Prediction:
     return Prediction(spell(result.subtype), dict(probabilities) or None, result.status)
 
 
-def resampled_by(references: Sequence[Reference], group: str | None) -> str | None:
+def resampled_by(references: Sequence[Row], group: str | None) -> str | None:
     """In words, the columns that keep these items together in the bootstrap. None if each is drawn alone.
 
     `group` is the name of the column that filled each reference's `group`.
@@ -214,7 +212,7 @@ def resampled_by(references: Sequence[Reference], group: str | None) -> str | No
     return ", else ".join(str(name) for kind, name in names.items() if kind in used)
 
 
-def resampling_notice(references: Sequence[Reference], group: str | None) -> str:
+def resampling_notice(references: Sequence[Row], group: str | None) -> str:
     """What the intervals and comparisons of these items draw."""
     units = [unit_of(reference) for reference in references]
     columns = resampled_by(references, group)

@@ -7,11 +7,9 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from plaincap.data.cells import fold
-from plaincap.data.columns import column_key
-from plaincap.data.statements import statements_in
-from plaincap.data.tables import SlideRow
-from plaincap.data.truth import field_names, has_nothing_false, values_of, verdicts
+from plaincap.data.statements import field_names, has_nothing_false, statements_in, values_of, verdicts
+from plaincap.data.tables.cells import column_key, fold
+from plaincap.data.tables.table import Row
 from plaincap.metrics.baselines import (
     MODEL,
     SystemScores,
@@ -42,7 +40,7 @@ NOT_PRINTED = ("BLEU_1", "BLEU_2", "BLEU_3")  # left out of the printed table, t
 class Item(NamedTuple):
     """A slide or a photo: what its table says, and what a model said of it."""
 
-    row: SlideRow
+    row: Row
     references: Sequence[str]  # none, if the table has only its subtype
     caption: str | None  # None if the input failed
     prediction: Prediction  # its subtype, their probabilities and its status
@@ -207,7 +205,7 @@ def _of_group(slides: Sequence[Item], is_true: Sequence[bool]) -> dict[str, Any]
     }
 
 
-def _base_rates(rows: Sequence[SlideRow]) -> dict[str, float]:
+def _base_rates(rows: Sequence[Row]) -> dict[str, float]:
     """For each field, how often the commonest value of a slide's true subtype is right."""
     counts: dict[str, dict[str | None, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for row in rows:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NotRequired, TypedDict
 
-from .negation import words_of
+from .diagnosis import words_of
 from .tokenizer import tokenize
 
 HANGING = {"a", "an", "the", "of", "with", "and"}  # a caption that ends on one of these is unfinished

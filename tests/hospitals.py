@@ -2,7 +2,7 @@
 
 import random
 
-from data.tables import SlideRow
+from data.tables.table import Row
 
 ENGLISH = {
     "form": (
@@ -49,5 +49,5 @@ def hospital(language, count=90):
         text = language["form"].format(
             seen=seen, diagnosis=diagnosis, more=more, extra=rng.choice(language["extra"]), **fields
         )
-        rows.append(SlideRow(f"s{i:02}", text, subtype))
+        rows.append(Row(f"s{i:02}", text, subtype))
     return rows

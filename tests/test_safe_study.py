@@ -111,9 +111,9 @@ def test_photos_of_patients_lose_their_names_too(toy_data, tmp_path, column, is_
 
 
 def test_the_papers_data_loses_few_sentences(shared):
-    from data.privacy import SharedWords
+    from data.patients import SharedWords
     from data.statements import statements_in as sentences
-    from data.tables import read_slide_table
+    from data.tables.table import read_slide_table
 
     rows = read_slide_table(shared / "data/patchgastric/captions.csv", print)
     words = SharedWords(rows, 5)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data.tables import SlideRow
+from data.tables.table import Row
 from engine.scoring import Item, score
 from metrics.clinical import Prediction
 
@@ -83,7 +83,7 @@ def copy_model(name, folder):
 def scoreboard(systems, references, training):
     """The "systems" of scores.json, for these captions."""
     items = [
-        Item(SlideRow(str(i), ""), texts, caption, Prediction(None), None)
+        Item(Row(str(i), ""), texts, caption, Prediction(None), None)
         for i, (caption, texts) in enumerate(zip(systems["model"], references, strict=True))
     ]
     others = {name: captions for name, captions in systems.items() if name != "model"}

@@ -18,18 +18,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from plaincap.data.bags import Bag, Refused, SlideFile
-from plaincap.data.cases import bags_in
+from plaincap.data.arrays import memory_bag, memory_photo, snapshot
+from plaincap.data.bags import Bag, Refused, SlideFile, bags_in, open_bag
+from plaincap.data.discovery.ids import slide_name
+from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos
+from plaincap.data.discovery.slides import Contents, Source, slides_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
-from plaincap.data.finder import NO_CASES, SlideFinder
-from plaincap.data.given import Given
-from plaincap.data.holdings import Holding
-from plaincap.data.ids import slide_name
 from plaincap.data.images import read_photo
-from plaincap.data.inputs import photos_at
-from plaincap.data.memory import memory_bag, memory_photo, snapshot
-from plaincap.data.slides import open_bag
-from plaincap.data.sources import Source, renamed, slides_of
+from plaincap.data.tables.table import Given
 from plaincap.data.vocab import END, Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.ptsn import PTSN
@@ -163,7 +159,7 @@ class Outcome(NamedTuple):
     geojson: dict[str, str] | None = None  # likewise for --geojson, by the name of each slide whose places are known
 
 
-Finder = Callable[[Sequence[Path]], list[Holding]]  # what each of some paths holds
+Finder = Callable[[Sequence[Path]], list[Contents]]  # what each of some paths holds
 
 
 class Captioner(ABC):
@@ -192,7 +188,7 @@ class Captioner(ABC):
 
         one: Input = self._only_source(item, chosen) if _is_path(item) else self._in_memory(item, 0)
         if id is not None:
-            one = renamed(one, str(id)) if isinstance(one, Source) else one._replace(id=str(id))
+            one = one._replace(id=str(id))
 
         (result,) = self._results([one], chosen)
         if result.status == "error":
@@ -215,12 +211,12 @@ class Captioner(ABC):
     def _gather(self, items: Sequence[tuple[int, Any]], find: Finder) -> list[Input]:
         """The slides, cases or photos that these paths and arrays stand for. Each comes with its place."""
         paths = {place: Path(item).expanduser() for place, item in items if _is_path(item) and item}
-        holdings = dict(zip(paths, find(list(paths.values())), strict=True))
+        found = dict(zip(paths, find(list(paths.values())), strict=True))
 
         inputs: list[Input] = []
         for place, item in items:
             if place in paths:
-                inputs += inputs_in(holdings[place], paths[place])
+                inputs += inputs_in(found[place], paths[place])
             elif _is_path(item):
                 inputs.append(Unfound("", EMPTY_PATH))
             else:
@@ -235,11 +231,11 @@ class Captioner(ABC):
                 yield from self._gather([(place, item)], find)
                 continue
             path = Path(item).expanduser()
-            (holding,) = find([path])
-            if holding.may_join_others:  # only the end shows that a case is whole
+            (contents,) = find([path])
+            if contents.may_join_others:  # only the end shows that a case is whole
                 yield from self._gather([(place, item), *copies], find)
             else:
-                yield from inputs_in(holding, path)
+                yield from inputs_in(contents, path)
 
     def unused(self, options: Options) -> list[str]:
         """The options that were given, and that this model has no use for."""
@@ -283,8 +279,8 @@ class Captioner(ABC):
     def _only_source(self, path: str | os.PathLike, options: Options) -> Source:
         if not path:
             raise InputError(EMPTY_PATH)
-        (holding,) = self.finder(options, lambda _: None)([Path(path).expanduser()])
-        sources = holding.or_raise()
+        (contents,) = self.finder(options, lambda _: None)([Path(path).expanduser()])
+        sources = contents.or_raise()
         if len(sources) > 1:
             raise InputError(f"{path} holds {len(sources)} {self.SUBJECT}; use caption_all")
         return sources[0]
@@ -327,11 +323,11 @@ def with_ids(read: Callable[[Iterator[Input]], Iterator[T]], inputs: Iterable[In
         yield ids.popleft(), reading
 
 
-def inputs_in(holding: Holding, path: Path) -> list[Input]:
+def inputs_in(contents: Contents, path: Path) -> list[Input]:
     """What a path holds, and after it what cannot be read there, which fails in its turn."""
-    if holding.error:
-        return [Unfound(path.name, str(holding.error))]
-    return [*holding.sources, *(Unfound(name, why) for name, why in holding.lost.items())]
+    if contents.error:
+        return [Unfound(path.name, str(contents.error))]
+    return [*contents.sources, *(Unfound(name, why) for name, why in contents.lost.items())]
 
 
 class _Described(NamedTuple):
@@ -488,13 +484,7 @@ class PhotoCaptioner(Captioner):
     OPTIONS = (*Captioner.OPTIONS, "word_bonus", "graphs")
 
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
-        def holding(path: Path) -> Holding:
-            try:
-                return photos_at(path)
-            except INPUT_ERRORS as error:
-                return Holding(error=error)
-
-        return lambda paths: [holding(path) for path in paths]
+        return find_photos
 
     def name_of(self, file: str) -> str:
         return file

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from plaincap.data.bags import Bag, Grid
-from plaincap.data.cells import examples
 from plaincap.data.errors import InputError
+from plaincap.data.tables.cells import examples
 
 from .regions import Evidence, by_slide
 

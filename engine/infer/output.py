@@ -5,7 +5,6 @@ what its result was made from. The origins are written first, so an input that h
 is unfinished.
 """
 
-import csv
 import json
 import os
 import sys
@@ -15,11 +14,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from plaincap.data.cases import lacks
-from plaincap.data.cells import examples
+from plaincap.data.bags import lacks
+from plaincap.data.discovery.slides import Source, slides_of
 from plaincap.data.errors import InputError
-from plaincap.data.predictions import STATUSES
-from plaincap.data.sources import Source, missing_from, slides_of
+from plaincap.data.tables.cells import examples
+from plaincap.data.tables.predictions import STATUSES, read_line
 
 from ..console import notice
 from ..files import content_digest, digest, file_digest, locked, read_json, size_of, write_text
@@ -58,7 +57,7 @@ class Origin:
             content = content_digest(files)
             changed = "unreadable"
         slides = {slide.id: os.path.abspath(slide.files[0]) for slide in slides_of(source) if slide.files}
-        return cls(_folder_of(files[0]), content, changed, mpp, slides, missing_from(source), given)
+        return cls(_folder_of(files[0]), content, changed, mpp, slides, list(source.missing), given)
 
     def lacks_slides_of(self, earlier: "Origin") -> bool:
         """Whether a result made now would leave out a slide that `earlier` had, as in another part of one case."""
@@ -110,11 +109,11 @@ def read_rows(path: Path, form: str) -> dict[str, OutputLine]:
         for line in lines:
             if line and line + "\n" != writer.closing:
                 line = line.removeprefix(writer.separator)
-                fields = writer.read(line)
+                fields = read_line(line, form, str(path))
                 if fields["status"] not in STATUSES or not ("caption" in fields or "error" in fields):
                     raise ValueError(line)
-                rows[fields["id"]] = OutputLine(fields["status"], line)
-    except (ValueError, KeyError, TypeError, csv.Error, RecursionError) as error:
+                rows[writer.key(fields["id"])] = OutputLine(fields["status"], line)
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} exists and is not our {form} output; delete it or use another --output") from error
     return rows
 
@@ -179,7 +178,7 @@ class Output:
                 "differs; rename one, or use another --output"
             )
 
-        fields = self.writer.read(self.rows[key].line)
+        fields = self._read(self.rows[key].line)
         is_of_format_2 = not earlier.slides
         if now.outdates(earlier) or (is_of_format_2 and is_ok_in_spite_of_warnings(fields)):
             del self.rows[key]
@@ -196,7 +195,7 @@ class Output:
             f"{name}: {self.path} has a result from other slides of this case, which stays, and it lacks "
             f"{examples(new_slides)}; give all of the case's slides in one call"
         )
-        fields = self.writer.read(self.rows[self.writer.key(name)].line)
+        fields = self._read(self.rows[self.writer.key(name)].line)
         if fields["status"] == "ok":
             warnings = [lacks(new_slides), *fields.get("warnings", [])]
             self._set_row({**fields, "status": "uncertain", "warnings": warnings})
@@ -208,14 +207,17 @@ class Output:
             self.refused[result["id"]] = result["error"]
             del self.origins[key]
             return
-        earlier = self.writer.read(self.rows[key].line)
-        if earlier["caption"] != self.writer.read(self.writer.write(result))["caption"]:
+        earlier = self._read(self.rows[key].line)
+        if earlier["caption"] != self._read(self.writer.write(result))["caption"]:
             raise InputError(
                 f"{self.path} has another caption for {result['id']!r}, and no record of what it was made from; "
                 "it may be another slide's or model's, so use another --output"
             )
         if earlier["status"] == "ok" and result["status"] != "ok":
             self._set_row(result)
+
+    def _read(self, line: str) -> Fields:
+        return read_line(line, self.form, str(self.path))
 
     def _set_row(self, fields: Fields) -> None:
         self.rows[self.writer.key(fields["id"])] = OutputLine(fields["status"], self.writer.write(fields))

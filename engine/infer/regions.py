@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plaincap.data.bags import Bag, Grid
-from plaincap.data.cases import CaseBag
+from plaincap.data.bags import Bag, CaseBag, Grid
 from plaincap.data.errors import INPUT_ERRORS
 from plaincap.nets.whole import CONFIDENT
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from plaincap.data.annotations import coco_id
-from plaincap.data.cells import DATA_FRAMES, WORKBOOKS
 from plaincap.data.errors import InputError
 from plaincap.data.statements import in_one_line
+from plaincap.data.tables.annotations import coco_id
+from plaincap.data.tables.predictions import CSV_COLUMNS
+from plaincap.data.tables.sheets import DATA_FRAMES, WORKBOOKS
 
 from ..console import printable, spreadsheet_text
 
@@ -23,20 +24,6 @@ from ..console import printable, spreadsheet_text
 CANNOT_ASSESS = "Cannot assess: this slide is unlike those that the model was trained on."
 NO_STATEMENT = "The model can make no checked statement about this slide."
 
-COLUMNS = (
-    "id",
-    "status",
-    "caption",
-    "subtype",
-    "subtype_probability",
-    "agreement",
-    "confidence",
-    "runner_up",
-    "patches_total",
-    "patches_used",
-    "warnings",
-    "error",
-)
 # What a model's texts are, as its checkpoint says.
 CAPTIONS = "the table's captions"
 FINDINGS = "the findings kept of each text, as in findings.csv"
@@ -145,14 +132,6 @@ class Writer(ABC):
     def write(self, fields: Fields) -> str:
         """One result as a line."""
 
-    @abstractmethod
-    def read(self, line: str) -> Fields:
-        """The reverse, as far as writing it again needs. Its id is a `key`. A line of another format raises."""
-
-
-def _listed(warnings: str) -> list[str]:
-    return [warnings] if warnings else []
-
 
 class TextWriter(Writer):
     def key(self, name: str) -> str:
@@ -164,23 +143,14 @@ class TextWriter(Writer):
         cells += [in_one_line(alternative["caption"]) for alternative in fields.get("n_best", [])[1:]]
         return "\t".join(printable(cell) for cell in cells).rstrip("\t")
 
-    def read(self, line: str) -> Fields:
-        name, status, *cells = line.split("\t")
-        caption, warnings, *others = cells + [""] * (2 - len(cells))
-        n_best = [{"caption": text} for text in (caption, *others)]
-        return {"id": name, "status": status, "caption": caption, "warnings": _listed(warnings), "n_best": n_best}
-
 
 class JsonlWriter(Writer):
     def write(self, fields: Fields) -> str:
         return json.dumps({name: value for name, value in fields.items() if name != "image_id"})
 
-    def read(self, line: str) -> Fields:
-        return json.loads(line)
-
 
 class CsvWriter(Writer):
-    opening = ",".join(COLUMNS) + "\n"
+    opening = ",".join(CSV_COLUMNS) + "\n"
     holds_n_best = False
 
     def key(self, name: str) -> str:
@@ -190,12 +160,8 @@ class CsvWriter(Writer):
         flat = {**fields, "warnings": "; ".join(fields.get("warnings", []))}
         flat |= {name: in_one_line(flat[name]) for name in ("caption", "runner_up") if flat.get(name)}
         line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(self._cell(flat.get(column)) for column in COLUMNS)
+        csv.writer(line, lineterminator="").writerow(self._cell(flat.get(column)) for column in CSV_COLUMNS)
         return line.getvalue()
-
-    def read(self, line: str) -> Fields:
-        fields = dict(zip(COLUMNS, next(csv.reader([line])), strict=False))
-        return {**fields, "warnings": _listed(fields.get("warnings", ""))}
 
     def _cell(self, value: object) -> str:
         return "" if value is None else spreadsheet_text(printable(str(value)))
@@ -216,10 +182,6 @@ class CocoWriter(Writer):
         image_id = fields.get("image_id", self._image_id(fields["id"]))
         entry = {"image_id": image_id, "caption": fields.get("caption", "")}  # a failure scores as an empty caption
         return json.dumps(entry | {name: fields[name] for name in ("status", "warnings", "error") if name in fields})
-
-    def read(self, line: str) -> Fields:
-        entry = json.loads(line)
-        return {"status": "ok", **entry, "id": str(entry["image_id"])}  # formats 1 and 2 have no status
 
     def _image_id(self, name: str) -> int | str:
         number = coco_id(name)

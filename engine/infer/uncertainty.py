@@ -13,10 +13,9 @@ from torch import Tensor
 
 from plaincap.data.bags import Bag
 from plaincap.data.errors import InputError
+from plaincap.data.statements import looks_like_an_identifier
 from plaincap.data.tiling import SLIGHT_LOSS
-from plaincap.data.words import looks_like_an_identifier
-from plaincap.metrics.diagnosis import Rule, is_trusted, stated
-from plaincap.metrics.negation import words_of
+from plaincap.metrics.diagnosis import Rule, is_trusted, stated, words_of
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.sgmt import SGMT

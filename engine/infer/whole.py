@@ -15,7 +15,7 @@ from torch import Tensor
 from plaincap.data.bags import Bag
 from plaincap.data.catalogue import Caption, Catalogue, Claim
 from plaincap.data.errors import InputError
-from plaincap.data.streaming import Stream
+from plaincap.data.sampling import Stream
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.sgmt import PatchModel
 from plaincap.nets.whole import Patches, SlideClassifier, SlideLogits
@@ -49,7 +49,7 @@ def patches_of(model: PatchModel, stream: Stream, world: World, progress: bool =
     meter = Progress("patches", stream.total)
     for chunk in stream:
         features = model.features(world.send(torch.from_numpy(chunk.inputs)))
-        yield Patches(features, world.send(torch.from_numpy(chunk.lots)))
+        yield Patches(features, world.send(torch.from_numpy(chunk.random_keys)))
         if progress:
             meter.update(int(chunk.patches[-1]) + 1, stream.bag.id)
     meter.clear()

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from plaincap.data.bags import Bag
 from plaincap.data.errors import INPUT_ERRORS
-from plaincap.data.streaming import Stream
+from plaincap.data.sampling import Stream
+from plaincap.data.statements import as_sentence
 from plaincap.data.vocab import Vocab
-from plaincap.data.words import as_sentence
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.whole_decoder import ScoredSlide, WholeSGMT

@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from plaincap.data.cells import examples
 from plaincap.data.statements import in_one_line
+from plaincap.data.tables.cells import examples
 from plaincap.metrics.baselines import (
     COMMONEST,
     COMMONEST_OF_SUBTYPE,

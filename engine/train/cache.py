@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from plaincap.data.bags import Cached, Refused, read_rows
-from plaincap.data.sources import Source
+from plaincap.data.discovery.slides import Source
 from plaincap.nets.backbones import fold_batch_norm
 from plaincap.nets.checkpoint import SlideModel
 from plaincap.nets.packed import pack_linears

@@ -16,8 +16,8 @@ from plaincap.data.bags import Bag
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.patients import patient_of
 from plaincap.data.sampling import Plan
-from plaincap.data.tables import SlideRow
-from plaincap.data.truth import field_names, has_nothing_false, verdicts
+from plaincap.data.statements import field_names, has_nothing_false, verdicts
+from plaincap.data.tables.table import Row
 from plaincap.metrics.bleu import bleu, bleu_counts
 from plaincap.metrics.characters import tokenizer_for
 from plaincap.metrics.cider import cider
@@ -383,19 +383,19 @@ def require_proof(uncertainty: Uncertainty, right: Sequence[float], chance: floa
         notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
 
 
-def is_right(rule: Rule | None, caption: str, row: SlideRow) -> bool:
+def is_right(rule: Rule | None, caption: str, row: Row) -> bool:
     """Whether the caption states the slide's subtype or, where it has none, is the slide's caption."""
     if rule and row.subtype:
         return stated(rule, caption) == row.subtype
     return tokenize(caption) == tokenize(row.text)
 
 
-def accuracy(rule: Rule | None, captions: Sequence[str], rows: Sequence[SlideRow]) -> float:
+def accuracy(rule: Rule | None, captions: Sequence[str], rows: Sequence[Row]) -> float:
     """The share of the captions that are right."""
     return fmean(is_right(rule, caption, row) for caption, row in zip(captions, rows, strict=True))
 
 
-def quick_scores(rule: Rule | None, captions: Sequence[str], rows: Sequence[SlideRow]) -> dict[str, float]:
+def quick_scores(rule: Rule | None, captions: Sequence[str], rows: Sequence[Row]) -> dict[str, float]:
     """The scores that are cheap enough for every epoch: BLEU-4, CIDEr-D and, with a rule, the diagnosis accuracy."""
     tokens_of = tokenizer_for([row.text] for row in rows).tokenize
     caption_tokens = [tokens_of(caption) for caption in captions]

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaincap.data.cells import examples
 from plaincap.data.errors import InputError
+from plaincap.data.tables.cells import examples
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint
 from plaincap.nets.layers import END

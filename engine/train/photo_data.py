@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plaincap.data.errors import INPUT_ERRORS
 from plaincap.data.images import open_image, read_photo
-from plaincap.data.photos import Photo
+from plaincap.data.tables.photos import Photo
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.packed import pack_linears

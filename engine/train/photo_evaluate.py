@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plaincap.data.patients import patient_of
-from plaincap.data.photos import Photo
+from plaincap.data.tables.photos import Photo
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.baselines import typical
 from plaincap.metrics.cider import cider

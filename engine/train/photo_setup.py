@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plaincap.data.cells import examples
 from plaincap.data.errors import InputError
-from plaincap.data.photos import Photo
-from plaincap.data.privacy import SharedWords, enough_patients
-from plaincap.data.tables import SlideRow
+from plaincap.data.patients import SharedWords, enough_patients
+from plaincap.data.tables.cells import examples
+from plaincap.data.tables.photos import Photo
+from plaincap.data.tables.table import Row
 from plaincap.data.vocab import PAD, Vocab
 from plaincap.nets.backbones import BACKBONES, PHOTO_BACKBONES
 from plaincap.nets.encoders import FOUNDATION
@@ -61,9 +61,7 @@ def private_captions(training: Sequence[Photo], least: int | None) -> Texts:
     """Patients' photos are taught only the sentences whose words `least` patients share."""
     if not any(photo.patient for photo in training):
         return Texts()
-    rows = [
-        SlideRow(one.id, " ".join(one.captions), patient=one.patient, patient_key=one.patient_key) for one in training
-    ]
+    rows = [Row(one.id, " ".join(one.captions), patient=one.patient, patient_key=one.patient_key) for one in training]
     shared = SharedWords(rows, least or enough_patients(rows))
 
     changed = {}

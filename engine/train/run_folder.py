@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plaincap.data.cells import examples
+from plaincap.data.discovery.slides import Source
 from plaincap.data.errors import InputError
-from plaincap.data.photos import Photo
-from plaincap.data.sources import Source
-from plaincap.data.tables import SlideRow
+from plaincap.data.tables.cells import examples
+from plaincap.data.tables.photos import Photo
+from plaincap.data.tables.table import Row
 from plaincap.nets.checkpoint import Checkpoint, build_model, load_state, names_an_encoder
 
 from ..console import notice, say, spreadsheet_text
@@ -61,7 +61,7 @@ class Fingerprint:
     files: Mapping[str, Sequence[str]]  # and its files
 
     @classmethod
-    def of_slides(cls, rows: Sequence[SlideRow], sources: Mapping[str, Source], older_run: bool) -> "Fingerprint":
+    def of_slides(cls, rows: Sequence[Row], sources: Mapping[str, Source], older_run: bool) -> "Fingerprint":
         """An `older_run`, of format 1 or 2, knows nothing of line breaks."""
         labels = {row.id: _spelled(row) for row in rows}
         for row in rows:
@@ -89,7 +89,7 @@ class Fingerprint:
         return items
 
 
-def _spelled(row: SlideRow) -> str:
+def _spelled(row: Row) -> str:
     """A row as format 1 hashes it. It is spelled out here so that a new field of SlideRow changes no fingerprint."""
     group = "" if row.group is None else f", group={row.group!a}"
     return (
@@ -379,7 +379,7 @@ class Texts:
     changed: dict[str, str] = field(default_factory=dict)  # by id, where it differs. A photo's has a caption a line
     kind: str = CAPTIONS  # CAPTIONS, FINDINGS or REPORTS
 
-    def applied(self, rows: Sequence[SlideRow]) -> list[SlideRow]:
+    def applied(self, rows: Sequence[Row]) -> list[Row]:
         return [replace(row, text=self.changed.get(row.id, row.text)) for row in rows]
 
 
@@ -462,3 +462,21 @@ def load_setup(run: Run) -> Setup | None:
     labels = {name: Label(**label) for name, label in saved.get("labels", {}).items()}
     texts = Texts(**saved.get("texts", {}))
     return Setup(checkpoint, saved["split"], tissue, labels, resumed=True, texts=texts, folds=saved.get("folds", {}))
+
+
+def fold_folders(out: Path, folds: int | None) -> list[Path]:
+    """The run folders of a command. One run and a cross-validation cannot share `out`, as both write a report there."""
+    if not folds and earlier_record(out / "fold-1"):
+        raise InputError(f"{out} holds a cross-validation; give its --folds, or use another --out")
+    if not folds:
+        refuse_users_files(out)
+        return [out]
+    if earlier_record(out):
+        raise InputError(f"{out} holds a run without --folds; use another --out")
+
+    folders = [out / f"fold-{number}" for number in range(1, folds + 1)]
+    for folder in folders:
+        refuse_users_files(folder)
+    if not any(is_run_folder(folder) for folder in folders):  # the pooled files have no run.json beside them
+        refuse_users_files(out)
+    return folders

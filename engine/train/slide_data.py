@@ -11,16 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.bags import Bag, Refused, SlideFile
-from plaincap.data.cases import CaseBag, bags_in, case_row, cases_of
+from plaincap.data.bags import Bag, CaseBag, Refused, SlideFile, bags_in, open_bag, usual_size
+from plaincap.data.discovery.slides import KINDS, Source, case_of, find_table, match_table, slides_of
+from plaincap.data.discovery.walk import LARGEST_PATCH
 from plaincap.data.errors import INPUT_ERRORS, InputError, MissingExtra
-from plaincap.data.kinds import LARGEST_PATCH
 from plaincap.data.patients import link_patients
-from plaincap.data.sampling import Plan, Sample, sample
-from plaincap.data.slides import find_table, match_table, open_bag, usual_size
-from plaincap.data.sources import KINDS, Case, Source, slides_of
-from plaincap.data.streaming import Stream
-from plaincap.data.tables import SlideRow, in_nfc, read_slide_table, subtype_column
+from plaincap.data.sampling import Plan, Sample, Stream, sample
+from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, subtype_column
 from plaincap.data.vocab import Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.layers import PAD
@@ -45,9 +42,9 @@ class UnreadableBatch(InputError):
 
 @dataclass(frozen=True)
 class TrainingSlide:
-    row: SlideRow  # its line of the table, with the text that is learnt
+    row: Row  # its line of the table, with the text that is learnt
     bag: Bag  # its patches
-    original: SlideRow  # the same with the table's own text
+    original: Row  # the same with the table's own text
     label: Label | None = None  # for a decoder that reads every patch
 
 
@@ -56,7 +53,7 @@ class Cohort:
     """A caption table's rows that have files, by id. The slides of a case are one row."""
 
     table: Path
-    rows: list[SlideRow]
+    rows: list[Row]
     sources: dict[str, Source]
     slide_mpp: float | None  # of the slide files that record none
     older_run: bool = False
@@ -142,7 +139,7 @@ class Cohort:
         return slides
 
 
-def _older_digest(rows: list[SlideRow], sources: dict[str, Source]) -> str:
+def _older_digest(rows: list[Row], sources: dict[str, Source]) -> str:
     return Fingerprint.of_slides(rows, sources, older_run=True).whole
 
 
@@ -161,9 +158,7 @@ def _fault(bag: Bag, why: str) -> str:
     return f"{bag.id}: {why.replace('--mpp', '--slide-mpp')}"  # the flag's name in training
 
 
-def open_slides(
-    rows: Sequence[SlideRow], bags: Sequence[Bag], world: World, note: Note = name_fault
-) -> list[TrainingSlide]:
+def open_slides(rows: Sequence[Row], bags: Sequence[Bag], world: World, note: Note = name_fault) -> list[TrainingSlide]:
     """The slides that can be read. Ranks share the search for tissue, whose result stays with the bag."""
 
     def check(bag: Bag) -> Bag | None:
@@ -213,7 +208,7 @@ def draw_batch(
     slides: Sequence[TrainingSlide], checkpoint: Checkpoint, plan: Plan, seed: int, epoch: int, note: Note
 ) -> Batch:
     """A fresh draw of patches from each slide. One that fails is left out, unless all of them do."""
-    rows: list[SlideRow] = []
+    rows: list[Row] = []
     samples: list[Sample] = []
     for slide in slides:
         try:
@@ -264,14 +259,14 @@ def stream_batch(
     return kept
 
 
-def subtype_id(names: list[str], row: SlideRow) -> int:
+def subtype_id(names: list[str], row: Row) -> int:
     """-1 stands for a subtype that is blank, or that the model does not know."""
     return names.index(row.subtype) if row.subtype in names else -1
 
 
 def match_rows(
-    table: Path, rows: list[SlideRow], files: Path | None, largest_patch: int, notice: Callable[[str], None]
-) -> tuple[list[SlideRow], dict[str, Source]]:
+    table: Path, rows: list[Row], files: Path | None, largest_patch: int, notice: Callable[[str], None]
+) -> tuple[list[Row], dict[str, Source]]:
     """One row for each slide or case that has files, by id, and those files."""
     sources = match_table(table, [row.id for row in rows], notice, files, largest_patch)
     bag_of = cases_of(rows, notice)
@@ -290,7 +285,7 @@ def match_rows(
         bag_rows.append(case_row(name, own))
         if own[0].id in bag_of:
             slides = [slide for row in own for slide in slides_of(sources[row.id])]
-            bag_sources[name] = Case.of(name, sorted(slides, key=lambda slide: slide.id), missing[name])
+            bag_sources[name] = case_of(name, slides, missing[name])
         else:
             bag_sources[name] = sources[name]
     return bag_rows, bag_sources
@@ -301,7 +296,7 @@ def understood(table: Path, sources: dict[str, Source], mpp: float, slide_mpp: f
     first = next(iter(sources.values()))
     slides = sum(len(slides_of(source)) for source in sources.values())
     files = sum(len(source.files) for source in sources.values())
-    has_cases = any(isinstance(source, Case) for source in sources.values())
+    has_cases = any(source.slides for source in sources.values())
     count = f"{len(sources):,} cases of {slides:,} slides" if has_cases else f"{slides:,} slides"
 
     if first.kind == "features":

@@ -10,14 +10,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from plaincap.data.cells import examples
 from plaincap.data.errors import InputError
-from plaincap.data.patients import patient_of
-from plaincap.data.privacy import SharedStatements, SharedWords, enough_patients
+from plaincap.data.patients import SharedStatements, SharedWords, enough_patients, patient_of
 from plaincap.data.split import refuse_divided_patients, split_rows
-from plaincap.data.statements import Statement, in_one_line, keeping, statements_in
-from plaincap.data.tables import SlideRow
-from plaincap.data.words import are_reports, as_sentence
+from plaincap.data.statements import (
+    Statement,
+    are_reports,
+    as_sentence,
+    in_one_line,
+    keeping,
+    statements_in,
+    statements_of,
+)
+from plaincap.data.tables.cells import examples
+from plaincap.data.tables.table import Row
 from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, learn_rule
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
 from plaincap.nets.encoders import FOUNDATION, NamedEncoder
@@ -41,7 +47,7 @@ MANY_PATCHES = 10_000  # past this, caching all 8 orientations of each patch tak
 class Study(NamedTuple):
     """A cohort as a new run will use it."""
 
-    rows: list[SlideRow]
+    rows: list[Row]
     split: dict[str, str]  # id -> part, without the training and validation slides that cannot be read
     tissue: dict[str, Tensor]  # see Setup
     preprocessing: dict[str, Any]
@@ -49,7 +55,7 @@ class Study(NamedTuple):
     encoder: NamedEncoder | None
     begun_in_format_1: bool
 
-    def rows_in(self, *parts: str) -> list[SlideRow]:
+    def rows_in(self, *parts: str) -> list[Row]:
         return [row for row in self.rows if self.split.get(row.id) in parts]
 
 
@@ -83,7 +89,7 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
     return Study(cohort.rows, split, tissue_of(slides), preprocessing, features, encoder, begun_in_format_1)
 
 
-def diagnosis_rule(training: Sequence[SlideRow]) -> Rule | None:
+def diagnosis_rule(training: Sequence[Row]) -> Rule | None:
     """The diagnosis classifier, if there are subtypes."""
     rows = [row for row in training if row.subtype]
     if not rows:
@@ -93,13 +99,13 @@ def diagnosis_rule(training: Sequence[SlideRow]) -> Rule | None:
     )
 
 
-def rule_with_names(training: Sequence[SlideRow], subtypes: Sequence[str]) -> Rule | None:
+def rule_with_names(training: Sequence[Row], subtypes: Sequence[str]) -> Rule | None:
     """It knows a subtype that these rows lack by its name."""
     present = {row.subtype for row in training}
-    return diagnosis_rule([*training, *(SlideRow(name, name, name) for name in subtypes if name not in present)])
+    return diagnosis_rule([*training, *(Row(name, name, name) for name in subtypes if name not in present)])
 
 
-def _reads_each_subtype(rule: Rule | None, rows: Sequence[SlideRow]) -> bool:
+def _reads_each_subtype(rule: Rule | None, rows: Sequence[Row]) -> bool:
     for subtype in {row.subtype for row in rows}:
         own = [row for row in rows if row.subtype == subtype]
         if rule is None or accuracy(rule, [row.text for row in own], own) < TRUSTED_ACCURACY:
@@ -107,7 +113,7 @@ def _reads_each_subtype(rule: Rule | None, rows: Sequence[SlideRow]) -> bool:
     return True
 
 
-def continued_decoder(args: argparse.Namespace, run: Run, training: list[SlideRow], window: int) -> Checkpoint:
+def continued_decoder(args: argparse.Namespace, run: Run, training: list[Row], window: int) -> Checkpoint:
     """The --init model, grown to hold this table's words and subtypes unless it is only to be recalibrated."""
     if args.epochs == 0:
         checkpoint = adapted(args, run, [])
@@ -183,11 +189,11 @@ def note_privacy(changed: int, least: int) -> None:
         )
 
 
-def kind_of(training: Sequence[SlideRow]) -> str:
+def kind_of(training: Sequence[Row]) -> str:
     return REPORTS if are_reports(row.text for row in training) else CAPTIONS
 
 
-def shared_findings(rows: Sequence[SlideRow], shared: SharedStatements, fields: Sequence[str]) -> dict[str, str]:
+def shared_findings(rows: Sequence[Row], shared: SharedStatements, fields: Sequence[str]) -> dict[str, str]:
     """By id, the statements of each text that enough patients share, and then its values in the columns `fields`."""
     kept = _kept(rows, shared.has)
     lost = sum(kept[row.id] != row.report for row in rows)
@@ -199,17 +205,17 @@ def shared_findings(rows: Sequence[SlideRow], shared: SharedStatements, fields: 
     for row in rows:
         if any(name in row.cells for name in fields):
             in_text = {one.key for one in statements_in(row.report)}
-            values = [one.text for one in row.statements(fields) if one.key not in in_text and shared.has(one)]
+            values = [one.text for one in statements_of(row, fields) if one.key not in in_text and shared.has(one)]
             kept[row.id] = "\n".join([kept[row.id], *values]).strip()
     return kept
 
 
-def without_rare_words(training: Sequence[SlideRow], least: int) -> dict[str, str]:
+def without_rare_words(training: Sequence[Row], least: int) -> dict[str, str]:
     """By id, the sentences of each text whose words `least` patients share."""
     return _kept(training, SharedWords(training, least).has)
 
 
-def _kept(rows: Sequence[SlideRow], is_shared: Callable[[Statement], bool]) -> dict[str, str]:
+def _kept(rows: Sequence[Row], is_shared: Callable[[Statement], bool]) -> dict[str, str]:
     """Nothing is kept of a text that is left with its opening alone, such as "Caecum, biopsy;"."""
     kept = {row.id: keeping(row.report, is_shared) for row in rows}
     statements = {name: statements_in(text) for name, text in kept.items()}
@@ -223,7 +229,7 @@ def _kept(rows: Sequence[SlideRow], is_shared: Callable[[Statement], bool]) -> d
     return kept
 
 
-def taught_texts(training: Sequence[SlideRow], kept: Mapping[str, str], kind: str) -> Texts:
+def taught_texts(training: Sequence[Row], kept: Mapping[str, str], kind: str) -> Texts:
     """What is `kept`, in one line. A slide with nothing left is taught its subtype alone or, with none, left out."""
     emptied = [row.id for row in training if row.subtype and not kept[row.id]]
     if emptied:
@@ -241,7 +247,7 @@ def taught_texts(training: Sequence[SlideRow], kept: Mapping[str, str], kind: st
     return Texts({row.id: texts[row.id] for row in training if texts[row.id] != row.text}, kind)
 
 
-def write_findings(run: Run, rows: Sequence[SlideRow], kept: Mapping[str, str], split: dict[str, str]) -> None:
+def write_findings(run: Run, rows: Sequence[Row], kept: Mapping[str, str], split: dict[str, str]) -> None:
     """Each report beside what is kept of it, as a table that training can read."""
     lines = [("id", "subtype", "patient", "split", "text", "original")]
     for row in rows:

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.catalogue import NEVER, UNKNOWN, Catalogue, Head
-from plaincap.data.columns import column_key
+from plaincap.data.catalogue import MIN_CASES, NEVER, UNKNOWN, Catalogue, Example, Head
 from plaincap.data.errors import InputError
-from plaincap.data.learning import MIN_CASES, Example
-from plaincap.data.patients import patient_of, site_of
-from plaincap.data.privacy import enough_patients
+from plaincap.data.patients import enough_patients, patient_of, site_of
 from plaincap.data.statements import COLONS, Key, Statement
+from plaincap.data.tables.cells import column_key
 from plaincap.nets.whole import SlideClassifier, SlideLogits
 
 from ..console import notice

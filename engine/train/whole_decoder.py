@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.tables import SlideRow
+from plaincap.data.tables.table import Row
 from plaincap.data.vocab import Vocab
-from plaincap.metrics.negation import words_of
+from plaincap.metrics.diagnosis import words_of
 from plaincap.nets.encoders import NamedEncoder
 from plaincap.nets.kmeans import kmeans
 from plaincap.nets.sgmt import SGMTConfig
@@ -50,8 +50,8 @@ class Labels:
 
 
 def label_slides(
-    rows: Sequence[SlideRow],
-    training: Sequence[SlideRow],
+    rows: Sequence[Row],
+    training: Sequence[Row],
     subtypes: list[str],
     seed: int,
     term_words: tuple[str, ...] | None = None,
@@ -81,7 +81,7 @@ def label_slides(
     return Labels(count, terms.size(1), {row.id: Label(diagnosis, has) for row, diagnosis, has in pairs}, term_words)
 
 
-def _uses(rows: Sequence[SlideRow], words: list[str]) -> Tensor:
+def _uses(rows: Sequence[Row], words: list[str]) -> Tensor:
     """[rows, words]: 1 where the caption has the word."""
     column_of = {word: column for column, word in enumerate(words)}
     uses = torch.zeros(len(rows), len(words))

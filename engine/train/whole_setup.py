@@ -4,18 +4,13 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from plaincap.data.balance import Part
-from plaincap.data.catalogue import Catalogue
+from plaincap.data.catalogue import Catalogue, examples_of, learn_catalogue
 from plaincap.data.errors import InputError
-from plaincap.data.learning import examples_of, learn_catalogue
-from plaincap.data.patients import site_of
-from plaincap.data.privacy import SharedStatements, enough_patients
-from plaincap.data.split import as_table, balanced, rows_of, shuffled_groups
-from plaincap.data.statements import in_one_line
-from plaincap.data.tables import SlideRow
-from plaincap.data.words import mentions
-from plaincap.metrics.diagnosis import Rule
-from plaincap.metrics.negation import parse
+from plaincap.data.patients import SharedStatements, enough_patients, site_of
+from plaincap.data.split import Part, balanced, rows_of, shuffled_groups
+from plaincap.data.statements import in_one_line, mentions
+from plaincap.data.tables.table import Row
+from plaincap.metrics.diagnosis import Rule, parse
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.whole import SlideClassifier
 
@@ -29,12 +24,12 @@ FOLDS = 5
 LEARNT = ("weight", "bias", "probe_weight", "probe_bias")  # each is [folds, classes, ...]
 
 
-def held_out_folds(rows: Sequence[SlideRow], seed: int, group: str | None) -> dict[str, int]:
+def held_out_folds(rows: Sequence[Row], seed: int, group: str | None) -> dict[str, int]:
     """id -> the fold that holds it out. Sites stay whole if there are several, and patients always do."""
-    groups = shuffled_groups(as_table([replace(row, group=site_of(row)) for row in rows]), seed)
+    groups = shuffled_groups([replace(row, group=site_of(row)) for row in rows], seed)
     unit = "patients"
     if len(groups) < 2:
-        groups = shuffled_groups(as_table([replace(row, group=None) for row in rows]), seed)
+        groups = shuffled_groups([replace(row, group=None) for row in rows], seed)
     elif any(site_of(row) for row in rows):
         unit = f"values of the column {group or 'site'!r}" + ("" if group else ", which is taken to be the hospital")
     if len(groups) < 2:
@@ -64,7 +59,7 @@ def statements_to_learn(study: Study, args: argparse.Namespace, run: Run) -> tup
     return shared, taught_texts(learners, kept, FINDINGS)
 
 
-def rule_for_scoring(taught: Sequence[SlideRow], subtypes: Sequence[str], least: int) -> Rule | None:
+def rule_for_scoring(taught: Sequence[Row], subtypes: Sequence[str], least: int) -> Rule | None:
     """The diagnosis classifier only scores the test slides, where it must read whole texts as well."""
     private = without_rare_words(taught, least)
     rows = [replace(row, text=in_one_line(private[row.id]) or row.subtype or "") for row in taught]
@@ -72,14 +67,14 @@ def rule_for_scoring(taught: Sequence[SlideRow], subtypes: Sequence[str], least:
 
 
 def catalogue_for(
-    rows: Sequence[SlideRow], subtypes: Sequence[str], shared: SharedStatements, args: argparse.Namespace
+    rows: Sequence[Row], subtypes: Sequence[str], shared: SharedStatements, args: argparse.Namespace
 ) -> Catalogue:
     examples = examples_of(rows, subtypes, args.fields or [])
     return learn_catalogue(examples, subtypes, shared, args.fields or [], args.given or [], states)
 
 
 def continued_classifier(
-    start: Checkpoint, rows: Sequence[SlideRow], shared: SharedStatements, folds: int, args: argparse.Namespace
+    start: Checkpoint, rows: Sequence[Row], shared: SharedStatements, folds: int, args: argparse.Namespace
 ) -> Checkpoint:
     """The --init model with this table's statements and subtypes. Every fold begins as its average."""
     old = start.model

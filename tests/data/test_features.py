@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from data.errors import InputError
 from data.features import FEATURE_SUFFIXES, feature_shape, read_coords, read_features
 
 BAG = np.random.default_rng(0).integers(-99, 99, (50, 12)).astype(np.float32)  # exact in every type
@@ -42,7 +43,7 @@ def test_h5_as_clam_and_trident_write_it(tmp_path):
             file.create_dataset(name, data=array, chunks=(1, array.shape[1]), maxshape=(None, array.shape[1]))
     assert np.array_equal(read_features(tmp_path / "a.h5", ROWS), BAG[ROWS])
     assert np.array_equal(read_coords(tmp_path / "a.h5"), COORDS)
-    with pytest.raises(ValueError, match=r"b.h5: coords of shape \[9, 2\]"):
+    with pytest.raises(InputError, match=r"b.h5: coords of shape \[9, 2\]"):
         read_coords(write(tmp_path / "b.h5", BAG, coords=COORDS[:9]))
 
 
@@ -66,12 +67,12 @@ def test_faults_name_their_cause(tmp_path, suffix):
         (BAG.reshape(2, 25, 12), "features of shape"),
         (BAG > 0, "features of type"),
     ]:
-        with pytest.raises(ValueError, match=f"a{suffix}: {cause}"):
+        with pytest.raises(InputError, match=f"a{suffix}: {cause}"):
             read_features(write(path, bag), ROWS)
     whole = write(path, BAG).read_bytes()
     for content in b"", whole[:40], whole[:-100], b"<html>404</html>":
         path.write_bytes(content)
-        with pytest.raises(ValueError, match=f"a{suffix}: .*damaged"):
+        with pytest.raises(InputError, match=f"a{suffix}: .*damaged"):
             feature_shape(path)
     with pytest.raises(FileNotFoundError):
         feature_shape(tmp_path / f"absent{suffix}")
@@ -80,7 +81,7 @@ def test_faults_name_their_cause(tmp_path, suffix):
 def test_a_file_of_coordinates_alone(tmp_path):
     with h5py.File(tmp_path / "a_patches.h5", "w") as file:
         file["coords"] = COORDS
-    with pytest.raises(ValueError, match=r"no array named 'features' \(found: coords\)"):
+    with pytest.raises(InputError, match=r"no array named 'features' \(found: coords\)"):
         feature_shape(tmp_path / "a_patches.h5")
 
 
@@ -102,7 +103,7 @@ def test_nothing_is_unpickled(tmp_path):
     for name in "b.pt", "b.npy":
         (tmp_path / name).write_bytes(pickle.dumps(marker))
     for name in "a.pt", "a.npy", "b.pt", "b.npy":
-        with pytest.raises(ValueError, match=f"{name}: .*(pickled|not a .npy)"):
+        with pytest.raises(InputError, match=f"{name}: .*(pickled|not a .npy)"):
             feature_shape(tmp_path / name)
     assert not (tmp_path / "ran").exists()
 
@@ -110,5 +111,5 @@ def test_nothing_is_unpickled(tmp_path):
 def test_without_the_extra(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", BAG)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[slides\]"'):
+    with pytest.raises(InputError, match=r'pip install "\.\[slides\]"'):
         feature_shape(path)

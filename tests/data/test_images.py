@@ -9,7 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from data.images import crop_photo, fit_patch, image_size, is_image, listing, open_image, read_patch, read_photo
+from data.images import (
+    ImageError,
+    crop_photo,
+    fit_patch,
+    image_size,
+    is_image,
+    listing,
+    open_image,
+    read_patch,
+    read_photo,
+)
 
 
 def noise(width, height):
@@ -91,14 +101,14 @@ def test_a_cut_file_is_named(tmp_path, suffix):
     whole = path.read_bytes()
     for kept in (0, 5, 30, len(whole) // 2, len(whole) * 9 // 10):
         path.write_bytes(whole[:kept])
-        with pytest.raises(ValueError, match=f"cut.{suffix}: " + ("" if kept else "the file is empty")):
+        with pytest.raises(ImageError, match=f"cut.{suffix}: " + ("" if kept else "the file is empty")):
             read_patch(path, 32)
 
 
 @pytest.mark.parametrize("content", [b"<html>404</html>", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n\n"])
 def test_a_foreign_file_is_named(tmp_path, content):
     (tmp_path / "a.jpg").write_bytes(content)
-    with pytest.raises(ValueError, match="a.jpg: "):
+    with pytest.raises(ImageError, match="a.jpg: "):
         open_image(tmp_path / "a.jpg")
 
 
@@ -106,7 +116,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, monkeypatch):
     path = claim_size(tmp_path / "huge.png", 60_000, 60_000)
     for limit in (Image.MAX_IMAGE_PIXELS, None):
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
-        with pytest.raises(ValueError, match="huge.png: over the limit of 178,956,970 pixels.*tiled TIFF"):
+        with pytest.raises(ImageError, match="huge.png: over the limit of 178,956,970 pixels.*tiled TIFF"):
             open_image(path)
 
 

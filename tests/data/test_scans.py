@@ -13,7 +13,7 @@ from pyramids import write_dicom, write_slide
 from test_tiling import BLOCK, other_stain, scene
 
 from data.bags import SlideFile
-from data.tiling import Slide
+from data.tiling import Slide, SlideError
 
 PIXELS = np.asarray(scene())
 TILED = {"tile": (128, 256)}
@@ -51,7 +51,7 @@ def test_imagej_scale(tmp_path, per_unit, unit):
 
 def test_a_scale_that_cannot_be_trusted_asks_for_mpp(tmp_path):
     def asks(path):
-        with pytest.raises(ValueError, match="--mpp"):
+        with pytest.raises(SlideError, match="--mpp"):
             len(bag(path))
         assert bag(path, 0.5).places.tolist() == BLOCK
 
@@ -84,7 +84,7 @@ def test_exactly_one_micron_is_doubted_and_yields_to_mpp(tmp_path):
 def test_fluorescence_and_stacks_are_refused_by_name(tmp_path, axes, shape, message):
     photometric = "rgb" if axes.endswith("S") else "minisblack"
     path = write_ome(tmp_path, scale(0.5) | {"axes": axes}, np.zeros(shape, np.uint8), photometric=photometric)
-    with pytest.raises(ValueError, match=f"a.ome.tif: a {message}"):
+    with pytest.raises(SlideError, match=f"a.ome.tif: a {message}"):
         len(bag(path, 0.5))
 
 
@@ -99,7 +99,7 @@ def test_an_ome_file_of_several_images(tmp_path):
     preview = (PIXELS[::8, ::8], scale(4))
     assert written(scan, preview).warnings() == []
     assert "first of the OME-TIFF's 2 scenes" in written(scan, scan).warnings()[0]
-    with pytest.raises(ValueError, match="label or preview; export series 1"):
+    with pytest.raises(SlideError, match="label or preview; export series 1"):
         len(written(preview, scan))
 
 
@@ -170,7 +170,7 @@ def test_a_cut_pyramid_is_named(tmp_path):
     whole = path.read_bytes()
     for length in 6, 100, len(whole) // 2:
         path.write_bytes(whole[:length])
-        with pytest.raises(ValueError, match="a.ome.tif: .*damaged"):
+        with pytest.raises(SlideError, match="a.ome.tif: .*damaged"):
             len(bag(path, 0.5))
 
 
@@ -186,10 +186,10 @@ def test_any_file_of_a_dicom_series_gives_the_whole_slide(tmp_path, suffix):
 def test_dicom_with_an_old_openslide_or_none(tmp_path, monkeypatch, suffix):
     path = write_dicom(tmp_path, scene(), suffix=suffix)[0]
     monkeypatch.setattr(openslide, "__library_version__", "3.4.1")
-    with pytest.raises(ImportError, match="DICOM slides need OpenSlide 4.0.0 or later, not 3.4.1; run pip"):
+    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.0 or later, not 3.4.1; run pip"):
         len(bag(path))
     monkeypatch.setitem(sys.modules, "openslide", None)
-    with pytest.raises(ImportError, match="DICOM slides need OpenSlide 4.0.0 or later; run pip"):
+    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.0 or later; run pip"):
         len(bag(path))
 
 
@@ -199,7 +199,7 @@ def test_dicom_with_an_old_openslide_or_none(tmp_path, monkeypatch, suffix):
 )
 def test_a_format_that_cannot_be_read_is_named_though_it_holds_a_preview(tmp_path, name, format):
     scene().save(tmp_path / name, "TIFF")
-    with pytest.raises((ValueError, ImportError), match=f"{name}: .*{format}.*; "):
+    with pytest.raises(SlideError, match=f"{name}: .*{format}.*; "):
         len(bag(tmp_path / name, 0.5))
 
 

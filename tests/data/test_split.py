@@ -5,16 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.photos import Photo
+from data.errors import InputError
 from data.split import MIN_GROUPS, split_hash, split_rows
-from data.tables import SlideRow, read_slide_table
+from data.tables.photos import Photo
+from data.tables.table import Row, read_slide_table
 
 PATIENTS = st.none() | st.integers(0, 25).map(str)
 SUBTYPES = st.sampled_from([None, *"abcdef"])
 
 
 def table(labels):
-    return [SlideRow(str(number), "text", *label) for number, label in enumerate(labels)]
+    return [Row(str(number), "text", *label) for number, label in enumerate(labels)]
 
 
 def split(rows, seed=0):
@@ -68,7 +69,7 @@ def test_a_split_column_with_flaws():
     parts, notices = split(table([("a", "P", "train"), ("a", "P", "val"), ("b", "Q", "val"), ("b", "Q"), ("a", "R")]))
     assert list(parts.values()) == ["train", "val", "val", "val", "train"]
     assert all(part in notices for part in ["2 rows have no", "no test", "'b'"])
-    with pytest.raises(ValueError, match="nothing to train on"):
+    with pytest.raises(InputError, match="nothing to train on"):
         split(table([("a", None, "test")]))
 
 
@@ -85,7 +86,7 @@ def test_a_subtype_with_one_slide_trains():
 
 
 def test_photos_seeds_and_hashes():
-    photos = [Photo(f"{number}.jpg", Path(), ("text",), "") for number in range(50)]
+    photos = [Photo(f"{number}.jpg", "text", path=Path(), split="") for number in range(50)]
     first, second = split(photos, 0)[0], split(photos, 1)[0]
     assert Counter(first.values()) == Counter(second.values()) == {"train": 35, "val": 5, "test": 10}
     assert split_hash(first) == split_hash(dict(reversed(first.items()))) != split_hash(second)

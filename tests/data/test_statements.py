@@ -9,21 +9,28 @@ from hospitals import ENGLISH, GERMAN, hospital, surname
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.cells import with_line_breaks
-from data.patients import link_patients
-from data.privacy import SharedStatements, SharedWords, enough_patients
-from data.statements import in_one_line, keeping, statements_in, written
-from data.tables import SlideRow
-from data.truth import field_names, has_nothing_false, verdicts
+from data.patients import SharedStatements, SharedWords, enough_patients, link_patients
+from data.statements import (
+    field_names,
+    has_nothing_false,
+    in_one_line,
+    keeping,
+    looks_like_an_identifier,
+    statements_in,
+    statements_of,
+    verdicts,
+    written,
+)
+from data.tables.cells import with_line_breaks
+from data.tables.table import Row
 from data.vocab import Vocab
-from data.words import looks_like_an_identifier
 from engine.infer.results import CAPTIONS
 from engine.train.slide_setup import shared_findings, taught_texts, without_rare_words
 from engine.train.whole_decoder import label_slides
 
 
 def rows_of(texts, subtype=None):
-    return [SlideRow(str(i), " ".join(text.split()), subtype, lines=text) for i, text in enumerate(texts)]
+    return [Row(str(i), " ".join(text.split()), subtype, lines=text) for i, text in enumerate(texts)]
 
 
 def findings(texts):
@@ -122,7 +129,7 @@ def test_real_reports_are_mostly_kept_and_letter_for_letter(shared, table):
     rows = rows_of(map(with_line_breaks, texts))
     statements = SharedStatements(rows, 5)
     assert {one.text for one in statements.usual.values()} <= whole
-    kept_whole = sum(all(map(statements.has, row.statements())) for row in rows) / len(rows)
+    kept_whole = sum(all(map(statements.has, statements_of(row))) for row in rows) / len(rows)
     assert kept_whole > {"reg2025": 0.94, "patchgastric": 0.74}[table]
 
 
@@ -160,9 +167,9 @@ def test_no_name_or_number_of_a_patient_is_kept(language):
 
 
 def test_one_patients_many_slides_do_not_make_a_statement_common():
-    others = [SlideRow(f"o{i}", "Polyp.", patient=f"p{i}") for i in range(40)]
-    named = [SlideRow(f"a{i}", "Seen with Okafor. Polyp.", patient="a") for i in range(9)]
-    unnamed = [SlideRow(f"b{i}", "Polyp. Seen with Lindqvist" + " and again" * 30) for i in range(9)]
+    others = [Row(f"o{i}", "Polyp.", patient=f"p{i}") for i in range(40)]
+    named = [Row(f"a{i}", "Seen with Okafor. Polyp.", patient="a") for i in range(9)]
+    unnamed = [Row(f"b{i}", "Polyp. Seen with Lindqvist" + " and again" * 30) for i in range(9)]
     rows = link_patients(others + named + unnamed, files={})
     assert enough_patients(others) == 5 and set(without_rare_words(rows, 5).values()) == {"Polyp."}
     assert [one.text for one in SharedStatements(rows, 5).usual.values()] == ["Polyp."]
@@ -194,5 +201,5 @@ def test_a_text_of_which_nothing_is_kept_joins_no_group():
     ],
 )
 def test_a_caption_is_false_by_another_value_or_a_sentence_that_the_text_lacks(caption, is_true):
-    row = SlideRow("a", "", "Breast cancer", lines="Ductal carcinoma\nGrade: 2\nNo necrosis.", cells={"er": "positive"})
+    row = Row("a", "", "Breast cancer", lines="Ductal carcinoma\nGrade: 2\nNo necrosis.", cells={"er": "positive"})
     assert has_nothing_false(verdicts(caption, row, {"grade", "er", "side"})) == is_true

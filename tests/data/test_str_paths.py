@@ -2,18 +2,17 @@
 
 import numpy as np
 import pytest
+from slide_paths import find_slides
 
 from data import demo, features, images
-from data.annotations import read_annotations
-from data.caption_files import find_annotations
-from data.cells import read_text
-from data.inputs import find_photos, find_slides, is_photo, reading_of
-from data.kinds import file_kind
-from data.photos import read_photo_set
-from data.predictions import read_results
-from data.references import read_references
-from data.slides import find_table, match_table
-from data.tables import read_slide_table, read_table
+from data.discovery.inputs import is_photo, reading_of
+from data.discovery.slides import find_table, match_table
+from data.discovery.walk import file_kind
+from data.tables.annotations import find_annotations, read_annotations
+from data.tables.photos import read_photo_set
+from data.tables.predictions import read_references, read_results
+from data.tables.sheets import read_text
+from data.tables.table import read_slide_table, read_table
 
 
 def quiet(_):
@@ -40,7 +39,6 @@ def root(tmp_path_factory):
         ("slides", find_table),
         ("slides", lambda path: find_slides(path, "auto", 32)),
         ("slides/slide-000", lambda path: reading_of(find_slides(path, "auto", 32), path)),
-        ("scenes/images", find_photos),
         ("scenes/images/scene-0000.png", is_photo),
         ("scenes/images/scene-0000.png", images.is_image),
         ("scenes/images/scene-0000.png", file_kind),

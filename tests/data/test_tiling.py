@@ -11,7 +11,7 @@ from test_images import claim_size
 from toys import ROOT
 
 from data.images import open_image
-from data.tiling import Slide, tissue_and_ink
+from data.tiling import Slide, SlideError, tissue_and_ink
 
 PENS = {
     "blue": (25, 60, 170),
@@ -90,11 +90,11 @@ def test_no_plausible_scale_asks_for_mpp(tmp_path, scale):
     picture = Image.new("RGB", (64, 64))
     picture.save(path, dpi=scale) if isinstance(scale, tuple) else write_slide(path, picture, scale)
     for fallback in None, -1, float("nan"):
-        with pytest.raises(ValueError, match=f"{path.name}: .*--mpp"):
+        with pytest.raises(SlideError, match=f"{path.name}: .*--mpp"):
             Slide(path, 32, 0.5, fallback)
     with Slide(path, 32, 0.5, 0.25) as slide:
         assert (slide.file_mpp, slide.mpp, slide.span) == (None, 0.25, 64)
-    with pytest.raises(ValueError, match="check --mpp"):
+    with pytest.raises(SlideError, match="check --mpp"):
         Slide(path, 32, 0.5, 0.00025)
 
 
@@ -102,7 +102,7 @@ def test_no_plausible_scale_asks_for_mpp(tmp_path, scale):
 def test_ink_is_not_tissue(tmp_path, pen):
     only_ink = write_slide(tmp_path / "ink.svs", inked(scene(tissue=False), PENS[pen]), downsamples=[1], jpeg=True)
     for size in 128, 32, 6:  # the last leaves a patch as few overview pixels as a very large slide does
-        with Slide(only_ink, size, 0.5) as slide, pytest.raises(ValueError, match="ink.svs: no H&E-stained tissue"):
+        with Slide(only_ink, size, 0.5) as slide, pytest.raises(SlideError, match="ink.svs: no H&E-stained tissue"):
             slide.tissue()
     both = write_slide(tmp_path / "both.svs", inked(scene(), PENS[pen]), downsamples=[1], jpeg=True)
     with Slide(both, 128, 0.5) as slide:
@@ -132,7 +132,7 @@ def test_dense_nuclei_that_look_like_a_violet_pen_from_afar_are_tissue(tmp_path)
         assert len(slide.tissue()) == 48 * 48
     pen = np.full_like(dense, dense.mean(axis=(0, 1)))
     path = write_pyramid(tmp_path / "b.svs", 20_000, tissue=pen)
-    with Slide(path, 250, 0.5) as slide, pytest.raises(ValueError, match="no H&E-stained tissue"):
+    with Slide(path, 250, 0.5) as slide, pytest.raises(SlideError, match="no H&E-stained tissue"):
         slide.tissue()
 
 
@@ -166,7 +166,7 @@ def test_ink_on_bare_glass_is_no_loss(pen):
 
 def test_pixels_that_are_not_square_are_refused_or_warned_of(tmp_path):
     scene().save(tmp_path / "a.tif", dpi=(50800, 25400))
-    with pytest.raises(ValueError, match=r"a.tif: its pixels are not square \(0.5 by 1 microns\)"):
+    with pytest.raises(SlideError, match=r"a.tif: its pixels are not square \(0.5 by 1 microns\)"):
         Slide(tmp_path / "a.tif", 128, 0.5)
     with Slide(tmp_path / "a.tif", 128, 0.5, 0.5) as slide:
         assert "squashed" in slide.warnings()[0]
@@ -187,7 +187,7 @@ def test_deep_greys_are_read_as_an_image_file_is(tmp_path, dtype, white):
 def test_a_blank_slide_is_an_error(tmp_path, colour):
     grain = np.random.default_rng(0).normal(colour, 3, (512, 512, 3)).clip(0, 255).astype(np.uint8)
     path = write_slide(tmp_path / "a.svs", Image.fromarray(grain), jpeg=True)
-    with Slide(path, 64, 0.5) as slide, pytest.raises(ValueError, match="no H&E-stained tissue"):
+    with Slide(path, 64, 0.5) as slide, pytest.raises(SlideError, match="no H&E-stained tissue"):
         slide.tissue()
 
 
@@ -229,7 +229,7 @@ def test_a_damaged_tile_spoils_only_its_own_patches(tmp_path):
         def read(x):
             try:
                 return np.array_equal(slide.read(x, 64), picture.crop((x, 64, x + 64, 128)))
-            except ValueError as error:
+            except SlideError as error:
                 return "a.svs: damaged near" in str(error) and "named"
 
         with ThreadPoolExecutor(4) as pool:
@@ -244,15 +244,15 @@ def test_cut_and_foreign_files_are_named(tmp_path, name):
     whole = path.read_bytes()
     for content in b"", b"<html>404</html>", whole[: len(whole) // 2]:
         path.write_bytes(content)
-        with pytest.raises(ValueError, match=f"{name}: .*(empty|damaged)"), Slide(path, 64, 0.5, 0.5) as slide:
+        with pytest.raises(SlideError, match=f"{name}: .*(empty|damaged)"), Slide(path, 64, 0.5, 0.5) as slide:
             slide.tissue()
 
 
 def test_without_openslide(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openslide", None)
-    with pytest.raises(ImportError, match=r'a.svs: .*pip install "\.\[slides\]"'):
+    with pytest.raises(SlideError, match=r'a.svs: .*pip install "\.\[slides\]"'):
         Slide(write_pyramid(tmp_path / "a.svs", 512), 64, 0.5)
-    with pytest.raises(ValueError, match="huge.png: over the limit.*tiled TIFF.*pip install"):
+    with pytest.raises(SlideError, match="huge.png: over the limit.*tiled TIFF.*pip install"):
         Slide(claim_size(tmp_path / "huge.png", 60_000, 60_000), 64, 0.5, 0.5)
     scene().save(tmp_path / "a.tif")
     with Slide(tmp_path / "a.tif", 128, 0.5, 0.5) as slide:

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.tables import read_slide_table
+from data.tables.table import read_slide_table
 from data.vocab import END, PAD, UNKNOWN, Vocab, sentence
 from metrics.tokenizer import tokenize
 

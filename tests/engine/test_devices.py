@@ -11,10 +11,8 @@ from test_models import sgmt
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from plaincap.data import tiling
-from plaincap.data.bags import SlideFile
-from plaincap.data.cases import CaseBag
-from plaincap.data.sampling import Plan, sample
-from plaincap.data.streaming import Stream
+from plaincap.data.bags import CaseBag, SlideFile
+from plaincap.data.sampling import Plan, Stream, sample
 from plaincap.engine import console, devices
 from plaincap.engine.devices import World
 from plaincap.engine.infer.voting import encode_slides

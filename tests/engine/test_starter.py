@@ -11,7 +11,7 @@ from toys import lines, weights
 
 import caption
 import plaincap
-from data.photos import read_photo_set
+from data.tables.photos import read_photo_set
 from engine.api import STARTER, checkpoint_file, default_checkpoint
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from toys import scoreboard
 
-from data.tables import SlideRow
+from data.tables.table import Row
 from engine.scoring import format_scoreboard
-from engine.train.test_scores import records_of_test, score_tested, warn_of_poor_rule
+from engine.train.final_scores import records_of_test, score_tested, warn_of_poor_rule
 from metrics.baselines import fixed_captions, typical, typical_by_subtype
 from metrics.diagnosis import MIN_PATIENTS, is_trusted, learn_rule, reader_accuracy, stated
 
@@ -154,7 +154,7 @@ def test_lists_of_other_lengths_are_refused():
 
 
 def summarise(rows, **more):
-    table = [SlideRow(str(i), text, subtype) for i, (text, subtype) in enumerate(rows)]
+    table = [Row(str(i), text, subtype) for i, (text, subtype) in enumerate(rows)]
     results = [{"id": row.id, "caption": row.text, "subtype": None, "status": "ok", "agreement": 1} for row in table]
     scores = score_tested(records_of_test(learn(rows), results, table, table, **more)).figures
     notices = []

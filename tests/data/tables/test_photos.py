@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data.annotations import coco_id, read_annotations
-from data.photos import read_photo_set
+from data.errors import InputError
+from data.tables.annotations import coco_id, read_annotations
+from data.tables.photos import read_photo_set
 
 
 def make(root, files):
@@ -128,7 +129,7 @@ def test_a_table_with_row_numbers_a_split_and_photos_elsewhere(tmp_path):
     ],
 )
 def test_faults_name_their_cause(tmp_path, files, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         read(make(tmp_path, {"images/a.jpg": "", **files}))
 
 
@@ -153,10 +154,10 @@ def test_any_value_anywhere_in_json_gives_captions_or_a_message(tmp_path, value)
             node[key], kept = value, node[key]
             try:
                 entries = read_annotations(make(tmp_path, {"c.json": data}) / "c.json", lambda _: None)
-            except ValueError as error:
+            except InputError as error:
                 assert "c.json" in str(error)
             else:
-                assert all(entry.name and all(entry.captions) for entry in entries)
+                assert all(entry.id and entry.captions and all(entry.captions) for entry in entries)
             node[key] = kept
 
 
@@ -234,7 +235,7 @@ def test_sidecar_files(tmp_path):
 
 
 def test_yolos_boxes_are_no_captions(tmp_path):
-    with pytest.raises(ValueError, match="a.txt, line 1: no words"):
+    with pytest.raises(InputError, match="a.txt, line 1: no words"):
         read(make(tmp_path, {"a.jpg": "", "a.txt": "0 0.5 0.5 0.1 0.2"}))
 
 

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import ROOT
 
-from data.cells import MAX_BYTES, MAX_CAPTION, MAX_LINES
-from data.tables import SlideRow, read_slide_table
+from data.errors import InputError
+from data.tables.cells import MAX_CAPTION
+from data.tables.sheets import MAX_BYTES, MAX_LINES
+from data.tables.table import Row, read_slide_table
 
 ROWS = [
-    SlideRow("007", 'Large cells, with "signet" forms.', "Carcinoma, solid"),
-    SlideRow("s_1.2", "Крипты; 5 µm, 腺癌.", "Polyp"),
-    SlideRow("1e5", "Normal mucosa.", "Polyp"),
+    Row("007", 'Large cells, with "signet" forms.', "Carcinoma, solid"),
+    Row("s_1.2", "Крипты; 5 µm, 腺癌.", "Polyp"),
+    Row("1e5", "Normal mucosa.", "Polyp"),
 ]
 
 
@@ -94,7 +96,7 @@ def test_saved_forms_equal_the_clean_file(tmp_path, form):
     ids=lambda value: str(value)[:30],
 )
 def test_faults_name_line_and_cause(tmp_path, content, message):
-    with pytest.raises(ValueError, match=f"captions.csv.*{message}") as caught:
+    with pytest.raises(InputError, match=f"captions.csv.*{message}") as caught:
         read(tmp_path, content)
     assert "\n" not in str(caught.value)
 
@@ -102,9 +104,9 @@ def test_faults_name_line_and_cause(tmp_path, content, message):
 def test_unquoted_commas_do_not_shift_columns(tmp_path):
     notices = []
     rows = read(tmp_path, "id,text,patient,split\na,one, two,,\nb,three, four,P1,val\n", notices)
-    assert rows == [SlideRow("a", "one, two"), SlideRow("b", "three, four", None, "P1", "val")]
+    assert rows == [Row("a", "one, two"), Row("b", "three, four", None, "P1", "val")]
     assert "lines 2, 3" in notices[0]
-    assert read(tmp_path, "id,text\na,1,5 mm, wide\n") == [SlideRow("a", "1,5 mm, wide")]
+    assert read(tmp_path, "id,text\na,1,5 mm, wide\n") == [Row("a", "1,5 mm, wide")]
 
 
 def test_keywords_are_read_however_typed(tmp_path):
@@ -134,7 +136,7 @@ def test_a_long_report_is_kept_whole(tmp_path):
 def test_whatever_the_csv_module_writes_comes_back(tmp_path, table, separator, quoting):
     rows, buffer = [("0" + name, text + "x") for name, text in table.items()], io.StringIO()
     csv.writer(buffer, delimiter=separator, quoting=quoting).writerows([("id", "text"), *rows])
-    assert read(tmp_path, buffer.getvalue()) == [SlideRow(name, " ".join(text.split())) for name, text in rows]
+    assert read(tmp_path, buffer.getvalue()) == [Row(name, " ".join(text.split())) for name, text in rows]
 
 
 @given(st.lists(st.text('ab ,";\n\r\t#\x0c\u2028', max_size=14), max_size=8))
@@ -142,7 +144,7 @@ def test_any_text_gives_rows_or_one_line(tmp_path, lines):
     for line in lines:
         try:
             rows = read(tmp_path, f"id,subtype,text\n{line}")
-        except ValueError as error:
+        except InputError as error:
             assert "captions.csv" in str(error) and "\n" not in str(error)
         else:
             assert all(row.id and row.text for row in rows)
@@ -152,7 +154,7 @@ def test_the_real_gastric_table(shared):
     path = shared / "data/patchgastric/captions.csv"
     rows = read_slide_table(path, pytest.fail)
     with open(path, newline="", encoding="utf-8") as file:
-        assert rows == [SlideRow(r["id"], " ".join(r["text"].split()), r["subtype"]) for r in csv.DictReader(file)]
+        assert rows == [Row(r["id"], " ".join(r["text"].split()), r["subtype"]) for r in csv.DictReader(file)]
     assert sorted(Counter(row.subtype for row in rows).values())[:3] == [1, 3, 17]
 
 
@@ -160,8 +162,8 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from data.images import open_image
-from data.predictions import read_results
-from data.references import read_references
+from data.errors import INPUT_ERRORS
+from data.tables.predictions import read_references, read_results
 from data.tiling import Slide
 assert "torch" not in sys.modules
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -171,7 +173,7 @@ readers = {".png": open_image, ".jpg": lambda path: Slide(path, 64, 0.5, 0.5), "
 for path in map(Path, sys.argv[1:]):
     try:
         readers.get(path.suffix, read_references)(path)
-    except ValueError as error:
+    except INPUT_ERRORS as error:
         print(error)
 """
 
@@ -215,10 +217,10 @@ def test_the_longest_real_reports_are_far_from_the_limit(tmp_path, length):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("slide,Case ID,text\na,C1,x\n", SlideRow("a", "x", patient="C1", case="C1")),
-        ("slide,case,patient,text\na,C1,P1,x\n", SlideRow("a", "x", patient="P1", case="C1")),
-        ("slide,Accession No.,text\na,C1,x\n", SlideRow("a", "x", case="C1")),
-        ("case_id,report\n007,x\n", SlideRow("007", "x", patient="007", case="007")),
+        ("slide,Case ID,text\na,C1,x\n", Row("a", "x", patient="C1", case="C1")),
+        ("slide,case,patient,text\na,C1,P1,x\n", Row("a", "x", patient="P1", case="C1")),
+        ("slide,Accession No.,text\na,C1,x\n", Row("a", "x", case="C1")),
+        ("case_id,report\n007,x\n", Row("007", "x", patient="007", case="007")),
     ],
 )
 def test_the_case_column(tmp_path, content, expected):
@@ -232,7 +234,7 @@ def test_the_group_is_any_column(tmp_path):
     assert [row.group for row in read_slide_table(path, notices.append, "source_site")] == ["Leeds", "Leeds", None]
     assert notices == [f"{path}: 1 rows have no source_site to group by (c)"]
     assert [row.group for row in read_slide_table(path, print, "patient")] == ["P1", "P2", "P3"]
-    with pytest.raises(ValueError, match="no column 'site'.*'id', 'text', 'Source Site', 'Patient ID'"):
+    with pytest.raises(InputError, match="no column 'site'.*'id', 'text', 'Source Site', 'Patient ID'"):
         read_slide_table(path, print, "site")
 
 
@@ -242,7 +244,7 @@ def test_r2gens_annotation_file_is_a_slide_table(tmp_path):
         "validate": [{"id": "b.1", "report": "x", "image_path": ["b/0.png", "b/1.png"], "subject_id": 12}],
         "test": [],
     }
-    expected = [SlideRow("7", "Long crypts.", "0", None, "train"), SlideRow("b.1", "x", None, "12", "val")]
+    expected = [Row("7", "Long crypts.", "0", None, "train"), Row("b.1", "x", None, "12", "val")]
     assert read(tmp_path, json.dumps(parts, indent=1)) == expected
 
 
@@ -259,5 +261,5 @@ def test_r2gens_annotation_file_is_a_slide_table(tmp_path):
     ],
 )
 def test_faults_in_a_json_table_name_their_place(tmp_path, content, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         read(tmp_path, json.dumps(content))

@@ -13,8 +13,8 @@ import caption
 import plaincap
 import train_ptsn
 from data.images import read_photo
-from data.photos import Photo, read_photo_set
-from data.predictions import read_results
+from data.tables.photos import Photo, read_photo_set
+from data.tables.predictions import read_results
 from data.vocab import Vocab
 from engine.train import photo_evaluate
 from engine.train.photo_evaluate import are_right
@@ -77,7 +77,7 @@ def test_noise_is_unlike_the_training_photos_and_a_released_model_has_no_doubt(c
 
 def test_a_caption_is_right_if_it_beats_the_typical_one_or_is_the_photos_own():
     def photos(*texts):
-        return [Photo("", Path(), (text,), "") for text in texts]
+        return [Photo("", text, path=Path(), captions=(text,), split="") for text in texts]
 
     train = photos("a dog runs", "a dog runs", "a cat sleeps")
     val = photos("a dog runs", "two boys swim fast", "a dog runs far", "one red car")

@@ -6,7 +6,7 @@ import torch
 
 from engine.infer.uncertainty import Uncertainty
 from engine.train.evaluate import cautious_threshold, farthest_familiar, fit_temperature
-from engine.train.test_scores import coverage_curve
+from engine.train.final_scores import coverage_curve
 
 
 def test_distance_is_mahalanobis():

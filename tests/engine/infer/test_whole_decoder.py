@@ -17,7 +17,7 @@ from toys import ROOT, launch, lines, same, weights, write_table
 import caption
 import plaincap
 import train_sgmt
-from data.tables import SlideRow
+from data.tables.table import Row
 from engine.infer.geojson import outline, regions
 from engine.infer.regions import patch_odds, rival_odds, usual_limits
 from engine.train.whole_decoder import label_slides
@@ -130,7 +130,7 @@ def test_a_region_is_no_rival_where_it_is_usual():
 
 def test_labels_are_the_subtypes_or_groups_of_captions_with_the_terms_that_vary_within_them():
     texts = ["Benign mucosa.", "Invasive carcinoma.", "Invasive carcinoma. Focal necrosis."]
-    rows = [SlideRow(str(i), texts[i % 3], "AB"[i % 3 > 0]) for i in range(30)]
+    rows = [Row(str(i), texts[i % 3], "AB"[i % 3 > 0]) for i in range(30)]
     by_subtype = label_slides(rows, rows[:27], ["A", "B"], 0)
     assert [by_subtype.by_id[name] for name in ("27", "28", "29")] == [(0, [False]), (1, [False]), (1, [True])]
 

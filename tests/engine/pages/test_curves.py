@@ -8,7 +8,7 @@ from toys import arguments, lines
 
 import train_ptsn
 from data.images import read_photo
-from data.photos import read_photo_set
+from data.tables.photos import read_photo_set
 from data.vocab import END, Vocab
 from engine.pages.report import curves
 from metrics.tokenizer import tokenize

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pytest
 
 from engine.infer.results import Result
-from engine.pages import worklist
+from engine.pages import evidence as worklist
 
 ABOUT = {"data": "toy", "items": "3 slides", "demo": False}
 RESULTS = [

@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.folds import fold_splits
-from data.split import split_hash, split_rows
-from data.tables import SlideRow
+from data.split import fold_splits, split_hash, split_rows
+from data.tables.table import Row
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 
@@ -24,7 +23,7 @@ LABELS = st.fixed_dictionaries({"subtype": names(3), "patient": names(60), "case
 
 
 def table(labels):
-    return [SlideRow(str(number), "text", **label) for number, label in enumerate(labels)]
+    return [Row(str(number), "text", **label) for number, label in enumerate(labels)]
 
 
 def sites(sizes):
@@ -107,7 +106,7 @@ def test_a_fold_that_tests_all_of_a_subtype_says_so():
 
 
 def test_the_released_split_stays_when_no_column_joins_rows():
-    rows = [SlideRow(str(n), "text", "abc"[n % 3], str(n // 2) if n % 5 else None) for n in range(90)]
+    rows = [Row(str(n), "text", "abc"[n % 3], str(n // 2) if n % 5 else None) for n in range(90)]
     assert split_hash(split(rows, 7)[0]) == "2d0f93de159a534d"
     assert split([replace(row, case=f"case {row.id}") for row in rows], 7) == split(rows, 7)
 
@@ -146,7 +145,7 @@ def test_validation_is_carved_from_a_given_training_part_by_group():
 
 def test_the_real_tcga_sites(shared):
     with open(shared / "data/tcga_reports/captions.csv", encoding="utf-8") as file:
-        rows = [SlideRow(row["id"], "", row["subtype"], group=row["site"]) for row in csv.DictReader(file)]
+        rows = [Row(row["id"], "", row["subtype"], group=row["site"]) for row in csv.DictReader(file)]
     parts, notices = split(rows)
     counts = Counter((row.subtype, parts[row.id]) for row in rows)
     for subtype, size in Counter(row.subtype for row in rows).items():

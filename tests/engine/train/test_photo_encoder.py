@@ -13,7 +13,7 @@ from toys import ROOT, arguments, same, weights
 
 import plaincap
 import train_ptsn
-from data.photos import read_photo_set
+from data.tables.photos import read_photo_set
 from engine.devices import World
 from engine.train.photo_data import photo_reader
 from nets.checkpoint import load_checkpoint

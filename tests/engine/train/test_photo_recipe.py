@@ -10,7 +10,7 @@ from toys import ROOT, arguments, scoreboard, weights
 
 import train_ptsn
 import train_sgmt
-from data.photos import Photo
+from data.tables.photos import Photo
 from engine.devices import World
 from metrics.baselines import blindness, fixed_captions
 from nets import backbones
@@ -23,7 +23,7 @@ def suited(flags, photos, out, gpus=1):
 
     parser = train_ptsn.flags()
     args = parser.parse(["--data", "photos", "--out", str(out), *flags.split()])
-    train = [Photo("", Path(), ("a dog",) * 5, "train")] * photos
+    train = [Photo("", "", path=Path(), captions=("a dog",) * 5, split="train")] * photos
     return train_ptsn.suit_defaults(parser, args, train, Ranks(torch.device("cpu"), size=gpus))
 
 

@@ -1,0 +1,325 @@
+"""What a name says: which id of a table it belongs to, and which slide a patch was cut from.
+
+Training, captioning and scoring all pair names with ids by one rule:
+
+1. The name is the id, with or without its last suffix.
+2. It is the id spelled another way: another suffix or folder, other capitals, `1.0` for `1`.
+3. It begins with the id and then a sign such as `-` or `_`, as the slides of a case do. The longest id counts.
+
+Of the names that belong to one id, only the closest are used. A name that has two readings is refused.
+"""
+
+import math
+import os
+import re
+import string
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..features import FEATURE_SUFFIXES
+from ..images import IMAGE_SUFFIXES
+from ..scans import UNREAD_FORMATS
+from ..tables.cells import examples
+from ..tiling import SLIDE_SUFFIXES
+
+TIFF_SUFFIXES = (".tif", ".tiff")
+SCAN_SUFFIXES = (*SLIDE_SUFFIXES, ".btf", ".tf2", ".tf8", ".qptiff")  # the last four are TIFF under other names
+UNREAD_PICTURES = (".heic", ".heif", ".jxl", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
+UNREAD_ARRAYS = (".npz", ".hdf5", ".pth", ".pkl", ".safetensors", ".tfrecords")
+KNOWN_SUFFIXES = (*IMAGE_SUFFIXES, *SCAN_SUFFIXES, *FEATURE_SUFFIXES, *UNREAD_PICTURES, *UNREAD_FORMATS, *UNREAD_ARRAYS)
+
+SIGN = re.compile(r"[\W_]")  # where one word of a name ends
+WORD = re.compile(r"[^\W_]+")
+WORD_LETTERS = string.ascii_letters + string.digits
+SPREADSHEET_NUMBER = re.compile(r"(\d+)\.0")
+UUID = re.compile(r"\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")  # follows the barcode in TCGA's file names
+
+HASH = re.compile("[0-9a-f]{6,}")
+COORDINATE = re.compile(r"(?<![^\W_])[xyrc]?\d+$")  # a last word such as 512, x0 or r3
+NUMBERS_ALONE = re.compile(r"[\d\W_]+")
+
+# Where a tiler says that the numbers are a place, what comes before them is the slide's name.
+PLACE = re.compile(
+    r"""(?:^|[\W_]+)(?:(?:tile|patch)[\W_]*)?(?:
+        \[(?:d=[\d.]+,)?x=\d+,y=\d+.*\]              # QuPath: [x=0,y=0,w=256,h=256]
+        | \d+x[\W_]?\d+y                             # GigaPath: 01024x_02048y
+        | (?:x|y|r|c|row|col)[-_=]?\d+ [\W_]? (?:x|y|r|c|row|col)[-_=]?\d+ (?:[\W_][whz][-_=]?\d+)*
+        | \([\d.]+,\ ?[\d.]+\)                       # (1024, 2048)
+        | \d+_level\d+_\d+-\d+-\d+-\d+               # histolab
+    )$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+TWO_NUMBERS = re.compile(r"(?P<slide>.*?)(?:^|(?P<sign>[-_]))(?P<first>\d+)(?(sign)(?P=sign)|[-_])(?P<second>\d+)")
+TILE_WORDS = ("", "tile", "patch")  # in front of two numbers, these name no slide
+SMALLEST_STEP = 16  # pixels; numbers that move in such steps are coordinates
+
+
+def composed(name: str) -> str:
+    """A name or a text with each accented letter as one character. macOS stores them as two in file names."""
+    return unicodedata.normalize("NFC", name)
+
+
+def stem(name: str) -> str:
+    """A file's name without its last suffix."""
+    return composed(name.rpartition(".")[0] or name)
+
+
+def slide_name(file: str) -> str:
+    """The id of a slide that is this one file: its stem, where `.ome.tif` counts as one suffix."""
+    name = stem(file)
+    return stem(name) if name.lower().endswith(".ome") else name
+
+
+# A table's ids
+
+
+class Closeness(IntEnum):
+    """By which of the three rules a name belongs to an id. Less is closer."""
+
+    EXACT = 0
+    SPELLING = 1
+    PART = 2  # one of the id's slides or patches
+
+
+class Match(NamedTuple):
+    id: str  # as the table spells it
+    closeness: Closeness
+    rest: str = ""  # what follows the id in the name
+
+
+class Ids:
+    """A table's ids. The time to look a name up does not grow with their number."""
+
+    def __init__(self, ids: Iterable[str] = ()) -> None:
+        ids = list(dict.fromkeys(ids))
+        self._exact = {composed(id): id for id in ids} | {id: id for id in ids}
+        self._by_key: dict[str, list[str]] = defaultdict(list)
+        self._beginnings: set[str] = set()  # the keys of each id's first word, first two words, and so on
+        self._keys: dict[str, str] = {}  # of the beginnings of names, which patches share by the thousand
+        for id in ids:
+            key = _key(id)
+            for spelling in {key, UUID.sub("", key)}:
+                self._by_key[spelling].append(id)
+            self._beginnings.add(key)
+            self._beginnings.update(_key(key[: sign.start()]) for sign in SIGN.finditer(key))
+
+    def __len__(self) -> int:
+        return len(self._exact)
+
+    def __contains__(self, name: str) -> bool:
+        """Whether this is an id, letter for letter."""
+        return composed(name) in self._exact
+
+    def match(self, name: str, path: str = "") -> Match | None:
+        """The id that a name belongs to. Its `path` tells apart ids that differ only in their folders."""
+        return self.same(name, path) or self.beginning(name)
+
+    def has(self, name: str, path: str = "") -> bool:
+        """Whether a name belongs to any id. One that fits two does, and is refused when it is matched."""
+        try:
+            return self.match(name, path) is not None
+        except InputError:
+            return True
+
+    def same(self, name: str, path: str = "") -> Match | None:
+        """The id that a name is, in any spelling."""
+        for spelling in (name, composed(name)):
+            if spelling in self._exact:
+                return Match(self._exact[spelling], Closeness.EXACT)
+        fitting = self._by_key.get(_key(name))
+        return Match(_only(fitting, name, path), Closeness.SPELLING) if fitting else None
+
+    def beginning(self, name: str) -> Match | None:
+        """The longest id that a name begins with, up to a sign."""
+        name = composed(name)
+        longest = ""
+        for sign in SIGN.finditer(name, 1):
+            words = name[: sign.start()]
+            if words not in self._keys:
+                self._keys[words] = _key(words)
+            if self._keys[words] not in self._beginnings:
+                break
+            if self._keys[words] in self._by_key:
+                longest = words
+        if not longest:
+            return None
+        id = self._exact.get(longest) or _only(self._by_key[self._keys[longest]], longest, "")
+        return Match(id, Closeness.PART, name[len(longest) :])
+
+
+def _key(name: str) -> str:
+    """What all spellings of one name share. Leading zeros count: 007 is not 7."""
+    key = unicodedata.normalize("NFKC", _bare(name).rpartition("/")[2]).casefold().strip()
+    number = SPREADSHEET_NUMBER.fullmatch(key)
+    return number[1] if number else key
+
+
+def _bare(name: str) -> str:
+    """A name or a path without the suffixes of known formats, and with `/` between its folders."""
+    name = composed(name).replace("\\", "/")
+    while name.lower().endswith((*KNOWN_SUFFIXES, ".ome")) and stem(name) != name:
+        name = stem(name)
+    return name
+
+
+def _only(fitting: list[str], name: str, path: str) -> str:
+    """The one of these ids that a name means. Its capitals and folders decide, where several have its key."""
+    if len(fitting) == 1:
+        return fitting[0]
+    place = "/" + _bare(path or name)
+    closest = [id for id in fitting if place.endswith("/" + _bare(id))]
+    if len(closest) != 1:
+        raise InputError(
+            f"{path or name} could be the id {fitting[0]!r} or {fitting[1]!r}; spell it as the table spells one of them"
+        )
+    return closest[0]
+
+
+# The names of patches
+
+
+def are_numbers(names: list[str]) -> bool:
+    """Whether these files are named like 0.jpg or 3_12.png."""
+    return all(NUMBERS_ALONE.fullmatch(stem(name)) for name in names)
+
+
+def slides_by_table(names: list[str], ids: Ids, odd: list[str]) -> dict[str, str]:
+    """File name -> its slide, for the patches whose names begin with an id, or are one.
+
+    Among patches named `{id}_{hash}`, `s1_2_{hash}` is of a slide s1_2 that the table lacks, and not of s1. If s1 has
+    no other patches, that cannot be told; its first is then added to `odd`.
+    """
+    # Gather the names that differ only in their last word, so that each set is looked up once.
+    slides = {}
+    by_start = defaultdict(list)
+    for name in names:
+        own = stem(name)
+        if own in ids or name in ids:
+            slides[name] = own
+        else:
+            by_start[own.rstrip(WORD_LETTERS)].append(name)
+
+    # Sort them by their id, and by the signs in the rest of the name.
+    by_id: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for start, files in by_start.items():
+        match = ids.beginning(start)
+        if match:
+            by_id[match.id][WORD.sub("", match.rest)] += files
+        else:
+            slides.update({name: stem(name) for name in files if ids.same(stem(name))})
+
+    ids_with = Counter(signs for patterns in by_id.values() for signs in patterns)
+    for id, patterns in by_id.items():
+        shortest = min(patterns, key=len)
+        for signs, files in patterns.items():
+            is_rare = 2 * ids_with[signs] <= len(by_id) or len(by_id) == 1
+            if is_rare and signs != shortest and signs.endswith(shortest):
+                slides.update({name: _without_last_words(stem(name), shortest) for name in files})
+                continue
+            slides.update(dict.fromkeys(files, id))
+            if is_rare and any(ids_with[usual] > ids_with[signs] for usual in (signs[1:], signs[2:])):
+                odd.append(files[0])
+    return slides
+
+
+def _without_last_words(name: str, signs: str) -> str:
+    """A name up to where these, its last signs, begin."""
+    for sign in reversed(signs):
+        name = name.rpartition(sign)[0]
+    return name
+
+
+def sure_slides(names: list[str]) -> list[str] | None:
+    """Each patch's slide, where every name ends in a hash or in what is plainly a place. It is "" in x0_y1.png."""
+    stems = [stem(name) for name in names]
+    if all(PLACE.search(name) for name in stems):
+        return [PLACE.sub("", name) for name in stems]
+
+    numbered = _with_two_numbers(stems)
+    if numbered and _are_pixels(numbered):
+        return [match["slide"] for match in numbered]
+    if _are_hashed(stems):
+        return [name.rpartition("_")[0] for name in stems]
+    return None
+
+
+def slides_by_name(folder: str, names: list[str], layout: str) -> list[str] | None:
+    """Each patch's slide where no table knows it, or None if all are of one slide that has no other name.
+
+    Names that have two readings raise InputError, unless `layout` is "many".
+    """
+    stems = [stem(name) for name in names]
+    prefixes = [name.rpartition("_")[0] for name in stems]
+    sure = sure_slides(names)
+    if sure and all(sure) and (len(set(sure)) > 1 or layout == "many" or _are_hashed(stems)):
+        return sure
+    if layout == "many":
+        return [prefix or name for prefix, name in zip(prefixes, stems, strict=True)]
+    if sure:
+        return None
+
+    numbered = _with_two_numbers(stems)
+    if numbered:
+        return _slides_of_numbered(folder, numbered)
+    differ_only_in_place = len({COORDINATE.sub("", prefix) for prefix in prefixes}) == 1
+    return prefixes if all(prefixes) and not differ_only_in_place else None
+
+
+def _slides_of_numbered(folder: str, numbered: list[re.Match[str]]) -> list[str] | None:
+    """a_1_2 is slide a at column 1 and row 2, or patch 2 of slide a_1."""
+    by_place = [match["slide"] for match in numbered]
+    by_count = [match.string[: match.end("first")] for match in numbered]
+    is_one = len(set(by_place)) == 1
+    if len(set(by_count)) == len(set(by_place)):  # both readings make the same bags
+        return None if is_one else by_count
+
+    # 3_12.png, tile_3_12.png and a/a_3_12.png are places on the slide that the folder is.
+    is_of_the_folder = by_place[0].lower() in TILE_WORDS or by_place[0] == os.path.basename(os.path.abspath(folder))
+    if is_one and is_of_the_folder and _are_padded_alike(numbered):
+        return None
+
+    few = "one slide (--layout one)" if is_one else f"{examples(sorted(set(by_place)))} (list them in --cases TABLE)"
+    remedy = "--layout many" if "_" in numbered[0].string[numbered[0].end("first") :] else "list them in --cases TABLE"
+    raise InputError(
+        f"{folder}: patches named like {numbered[0].string} are either of {few} or of "
+        f"{examples(sorted(set(by_count)))} ({remedy}); give one of these flags"
+    )
+
+
+def _are_hashed(stems: list[str]) -> bool:
+    tails = [name.partition("_")[2].rpartition("_")[2] for name in stems]
+    return all(HASH.fullmatch(tail) for tail in tails) and not all(tail.isdecimal() for tail in tails)
+
+
+def _with_two_numbers(stems: list[str]) -> list[re.Match[str]] | None:
+    """The parts of each name, if all end in two numbers."""
+    numbered = []
+    for name in stems:
+        match = TWO_NUMBERS.fullmatch(name)
+        if not match:
+            return None
+        numbered.append(match)
+    return numbered
+
+
+def _are_pixels(numbered: list[re.Match[str]]) -> bool:
+    """Whether both numbers move in a tile's steps, and the second does move."""
+    origins: dict[str, re.Match[str]] = {}
+    step = 0
+    moves = False
+    for match in numbered:
+        origin = origins.setdefault(match["slide"], match)
+        step = math.gcd(step, int(match["first"]) - int(origin["first"]), int(match["second"]) - int(origin["second"]))
+        moves = moves or match["second"] != origin["second"] or int(match["second"]) % SMALLEST_STEP == 0
+    return step >= SMALLEST_STEP and moves
+
+
+def _are_padded_alike(numbered: list[re.Match[str]]) -> bool:
+    """A row and a column are padded with zeros alike. In 1_00 they are not."""
+    numbers = {number for match in numbered for number in match.group("first", "second")}
+    padded = [len(number) for number in numbers if len(number) > 1 and number.startswith("0")]
+    return not padded or min(map(len, numbers)) == max(padded)

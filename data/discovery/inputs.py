@@ -1,0 +1,344 @@
+"""What there is to caption at some paths: slides and the cases that they make, or photos. No table need list them.
+
+Unless --cases names one, the table is the nearest captions.csv in or above a folder, if it is about that folder.
+Another study's table can have ids that happen to begin these files' names, and would then merge or split patients.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ..errors import INPUT_ERRORS, InputError
+from ..images import is_image, listing
+from ..tables.table import CaseTable, read_captioned_cases, read_cases
+from .ids import TIFF_SUFFIXES, UNREAD_PICTURES, Closeness, are_numbers, slide_name
+from .slides import (
+    KINDS,
+    LISTED,
+    NO_TABLE,
+    TABLE_NAMES,
+    Candidate,
+    Contents,
+    Source,
+    by_id,
+    candidate,
+    candidates_in,
+    case_of,
+    check_exists,
+    folders_to,
+    loose_matches,
+    of_one_kind,
+    prepare,
+    resolve,
+    slides_of,
+)
+from .walk import (
+    CONTAINERS,
+    DEPTH,
+    LARGEST_PATCH,
+    Folder,
+    LeftOut,
+    is_dicom,
+    list_folder,
+    name_left_out,
+    walk,
+    why_unread,
+)
+
+NO_CASES = "none"  # for --cases: every slide by itself
+MOST = 0.75  # of a table's ids must have files for it to be about a folder,
+LONG_ID = 8  # unless the ids have this many characters, and cannot match by chance
+
+
+class SlideFinder:
+    """The slides and cases at some paths, for a model of patches `patch_size` wide or, with `features`, of features.
+
+    `layout` is auto, or one or many to say how many slides a folder of patches is. `cases` is a table of ids, or
+    NO_CASES; without it, a captions.csv near each folder tells the cases.
+    """
+
+    def __init__(
+        self,
+        layout: str,
+        patch_size: int,
+        features: bool = False,
+        cases: Path | str | None = None,
+        notice: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.layout = layout
+        self.patch_size = patch_size
+        self.kinds = list(KINDS) if features else ["patches", "slide", "features"]  # the model's first
+        self.joins_cases = cases != NO_CASES
+        self.named_table = read_cases(cases) if cases and self.joins_cases else None
+        self.notice = notice
+        self._nearby = _NearbyTables(notice)
+        self._slides_beside = cache(self._list_slides)
+
+    def find(self, paths: Sequence[Path]) -> list[Contents]:
+        """One for each path. A case whose slides are under several paths is in the first of them."""
+        found = resolve(paths, self._table_for, self.layout, self.patch_size, self.kinds)
+        unread: list[Candidate] = []
+        for contents in found:
+            contents.candidates.sort(key=lambda one: one.path.split(os.sep))
+            if contents.folders and not contents.error:
+                with contents.catching():
+                    unread += self._note_lost(contents)
+
+        # A case stands where its first slide stood.
+        cases = self._cases(found, unread) if self.joins_cases else {}
+        for contents in found:
+            for one in contents.used:
+                source = cases.get(one, _lacking(one.source, one.nested))
+                if source:
+                    contents.sources.append(source)
+                is_level = not contents.folders and one.source.kind == "slide" and is_dicom(one.path)
+                contents.may_join_others |= one in cases or is_level
+        name_left_out([one for contents in found for one in contents.left_out], self.notice)
+        return found
+
+    def _table_for(self, folder: str) -> CaseTable:
+        return self.named_table or self._nearby.table_for(folder)
+
+    def _note_lost(self, contents: Contents) -> list[Candidate]:
+        """Move what may be a slide from `left_out` to `lost`, for a result that says why. Returns those slides."""
+        names = {one.source.id for one in contents.candidates}
+        patches_in = {one.path: one.source.files for one in contents.used}
+        unread = []
+        left_out = []
+        for one in contents.left_out:
+            folder, file = os.path.split(one.path)
+            name = slide_name(file) if why_unread(file) else file
+            patches = patches_in.get(folder if folder in patches_in or self.layout != "one" else str(contents.path))
+            if file.lower().endswith(UNREAD_PICTURES) and patches is not None:
+                if name not in map(slide_name, map(os.path.basename, patches)):
+                    patches.append(one.path)  # reading it fails, so the slide's result names the tissue that it lacks
+                left_out.append(one)
+            elif one.is_lost and name not in names and name not in contents.lost:
+                contents.lost[name] = f"{one.path}: {one.why}"
+                table = self._table_for(folder)
+                above = folders_to(Folder(folder, ()), table)
+                unread.append(candidate(Source(name, "slide", [one.path]), one.path, above, table))
+            else:
+                left_out.append(one)
+        contents.left_out = left_out
+
+        if not contents.candidates and not contents.lost:
+            others = _but_for(left_out)
+            raise InputError(f"{contents.path}: holds no images, slide files or feature files{others}; check the path")
+        return unread
+
+    def _cases(self, found: list[Contents], unread: list[Candidate]) -> dict[Candidate, Source | None]:
+        """The first slide of each case -> that case, and its other slides -> None."""
+        slides = [one for contents in found for one in contents.used]
+        members_of: dict[tuple[CaseTable, str], list[Candidate]] = defaultdict(list)
+        for (table, id), own in by_id(slides).items():
+            if own[0].is_of_a_case:
+                members_of[table, table.bag_of.get(id, id)] += own
+
+        is_alone = len(slides) == 1 and not self.named_table  # then it keeps its own name
+        if not is_alone:
+            for line in loose_matches(one for members in members_of.values() for one in members):
+                self.notice(f"{line} (--cases {NO_CASES} captions each slide alone)")
+
+        walked = {folder.path for contents in found for folder in contents.folders}
+        cases: dict[Candidate, Source | None] = {}
+        for (table, name), members in members_of.items():
+            members = of_one_kind(members, self.kinds)
+            by_name: dict[str, Candidate] = {}
+            for one in members:
+                first = by_name.setdefault(one.source.id, one)
+                if first is not one:
+                    raise InputError(
+                        f"{first.path} and {one.path} are two slides of one name; name one of their folders"
+                    )
+
+            missing = self._missing(table.ids_of.get(name, [name]), members, unread, walked)
+            own_slides = [one.source for one in members]
+            cases.update(dict.fromkeys(members))
+            cases[members[0]] = _lacking(own_slides[0], missing) if is_alone else case_of(name, own_slides, missing)
+        return cases
+
+    def _missing(self, ids: list[str], members: list[Candidate], unread: list[Candidate], walked: set[str]) -> set[str]:
+        """What a case of these ids lacks: the table's other rows, and files that go with it by their name or folder."""
+        missing = set(ids) - {one.match.id for one in members if one.match}
+        missing.update(folder for one in members for folder in one.nested)
+
+        parts = [one for one in members if one.closeness == Closeness.PART]
+        others = [one for one in unread if parts and one.match and one.match.id in ids]
+        for member in parts:
+            if member.home not in walked:
+                beside = self._slides_beside(member.home or ".", os.path.isdir(member.path))
+                others += [one for id in ids for one in beside[id] if one.source.kind == member.source.kind]
+        return missing | ({one.source.id for one in others} - {one.source.id for one in members})
+
+    def _list_slides(self, home: str, in_folders: bool) -> dict[str, list[Candidate]]:
+        """By id, the slides that lie directly in `home` or, `in_folders`, in its subfolders too."""
+        slides = defaultdict(list)
+        with suppress(*INPUT_ERRORS):  # the folder was not asked for
+            folders = walk(home, self._table_for(home).ids, depth=int(in_folders))
+            prepare(folders, self._table_for, self.layout)
+            for folder in folders:
+                for one in candidates_in(folder, self._table_for(folder.path), self.layout, self.patch_size):
+                    if one.match:
+                        slides[one.match.id].append(one)
+        return slides
+
+
+def _lacking(slide: Source, missing: Collection[str]) -> Source:
+    """A slide that lacks something is a case of one, since a case's result names what it lacks."""
+    return case_of(slide.id, [slide], missing) if missing else slide
+
+
+def _but_for(left_out: list[LeftOut]) -> str:
+    """For the error that a folder holds nothing: what it does hold."""
+    return f" but the likes of {left_out[0].path} ({left_out[0].why})" if left_out else ""
+
+
+def reading_of(sources: list[Source], path: Path | str) -> str:
+    """How a SlideFinder read a path, in words, with the flag that says otherwise."""
+    first = sources[0]
+    count = len(sources)
+    if any(source.slides for source in sources):
+        slides = sum(len(slides_of(source)) for source in sources)
+        return f"{count:,} cases of {slides:,} slides, such as {first.id} with {len(slides_of(first))}"
+    if first.kind != "patches":
+        return "one slide" if count == 1 else f"{count} slides, such as {first.files[0]}"
+    if count > 1:
+        return f"{count} slides, such as {first.id} with {len(first.files)} patches (--layout one makes it one)"
+
+    reading = f"one slide of {len(first.files)} patches"
+    if Path(path).is_dir() and first.files and "_" in os.path.basename(first.files[0]):
+        reading += " (--layout many splits it by {id}_{hash})"
+    return reading
+
+
+# The table near a folder
+
+
+class _NearbyTables:
+    """Reads each table once, and judges each folder once."""
+
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self.notice = notice
+        self.table_for = cache(self._table_for)
+        self.table_in = cache(self._table_in)
+        self.is_about = cache(self._is_about)
+        self.slides_below = cache(_slides_below)
+
+    def _table_for(self, name: str) -> CaseTable:
+        folder = Path(os.path.abspath(name))
+        homes = [folder, *folder.parents][: DEPTH + 1]  # from which training would look into this folder
+        table = next(filter(None, map(self.table_in, homes)), NO_TABLE)
+        if table.folder is None:
+            return NO_TABLE
+
+        # A table is about its own folder, about features/ and the like, and about the folders of its ids.
+        parts = folder.relative_to(table.folder).parts
+        branch = _branch(parts)
+        if not branch or table.ids.has(branch[-1]):
+            return table
+
+        # Any other folder must show it. Where no name has an id, the table would change nothing.
+        names = [*parts, *(listing(folder) if os.access(folder, os.R_OK) else ())]
+        if any(table.ids.has(name) for name in names) and self.is_about(table, branch):
+            return table
+        return NO_TABLE
+
+    def _table_in(self, folder: Path) -> CaseTable | None:
+        for path in (folder / name for name in TABLE_NAMES):
+            try:
+                if os.path.isfile(path):
+                    return replace(read_captioned_cases(path), folder=folder)
+            except INPUT_ERRORS as error:
+                self.notice(f"slides go by their own names, as the table near them cannot be read: {error}")
+        return None
+
+    def _is_about(self, table: CaseTable, branch: tuple[str, ...]) -> bool:
+        """Whether the slides in the folder `branch`, below the table's, are the table's own."""
+        assert table.folder is not None
+        by_branch, of_id = self.slides_below(table)
+        inside = set(by_branch[branch])
+        id_of = {one: one.match.id for one in inside if one.match}
+        if not id_of:
+            return False
+
+        # They are not if the table has other files for these ids,
+        doubled = 0
+        for one, id in id_of.items():
+            doubled += any(other not in inside and _doubles(other, one) for other in of_id[id])
+
+        # or if the names may match by chance: only some of the ids do, or only some of the files named like 1_0.jpg.
+        some_ids = len(of_id) < MOST * len(table.ids)
+        some_files = are_numbers([os.path.basename(one.path) for one in id_of]) and len(id_of) < MOST * len(inside)
+        are_long = all(len(id) >= LONG_ID for id in id_of.values())
+        if 2 * doubled < len(id_of) and (are_long or not (some_ids or some_files)):
+            return True
+        self.notice(
+            f"the table in {table.folder} seems to be about other slides than those in "
+            f"{table.folder.joinpath(*branch)}; --cases would apply it"
+        )
+        return False
+
+
+def _branch(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """A path below a table, up to its first name that is not features/ or the like. Empty if it has no such name."""
+    for depth, part in enumerate(parts, 1):
+        if part.lower() not in CONTAINERS:
+            return parts[:depth]
+    return ()
+
+
+def _slides_below(table: CaseTable) -> tuple[dict[tuple[str, ...], list[Candidate]], dict[str, list[Candidate]]]:
+    """All the slides that training on a table would look at: by their `_branch`, and by their id if they have one."""
+    by_branch = defaultdict(list)
+    of_id = defaultdict(list)
+    folders = walk(str(table.folder), table.ids)
+    prepare(folders, lambda _: table, LISTED)
+    for folder in folders:
+        with suppress(*INPUT_ERRORS):  # if this folder is captioned, that says what is wrong
+            for one in candidates_in(folder, table, LISTED, LARGEST_PATCH):
+                by_branch[_branch(folder.parts)].append(one)
+                if one.match:
+                    of_id[one.match.id].append(one)
+    return by_branch, of_id
+
+
+def _doubles(other: Candidate, slide: Candidate) -> bool:
+    """Of two slides with one id: whether the `other` would do as well. Two slides of one case are both needed."""
+    if other.source.kind != slide.source.kind or other.closeness > slide.closeness:
+        return False
+    return other.closeness != Closeness.PART or other.source.id == slide.source.id
+
+
+# Photos
+
+
+def find_photos(paths: Sequence[Path]) -> list[Contents]:
+    """For each path: the photo that it is, or those directly in that folder."""
+    found = [Contents(path) for path in paths]
+    for contents in found:
+        with contents.catching():
+            check_exists(contents.path)
+            if not contents.path.is_dir():
+                contents.sources = [Source(contents.path.name, "photo", [str(contents.path)])]
+                continue
+            folder = Folder(str(contents.path), ())
+            list_folder(folder)
+            if not folder.images:
+                others = _but_for(folder.left_out)
+                raise InputError(f"{contents.path}: holds no photos{others}; name the folder that they lie in")
+            contents.sources = [Source(os.path.basename(file), "photo", [file]) for file in folder.paths(folder.images)]
+            lost = [one for one in folder.left_out if one.is_lost]
+            contents.lost = {os.path.basename(one.path): f"{one.path}: {one.why}" for one in lost}
+    return found
+
+
+def is_photo(path: Path | str) -> bool:
+    """Whether a path given with no checkpoint is one for PTSN."""
+    name = os.path.basename(path).lower()
+    is_picture = is_image(name) or name.endswith(UNREAD_PICTURES)
+    return is_picture and not os.path.isdir(path) and not name.endswith(TIFF_SUFFIXES)

@@ -1,0 +1,596 @@
+"""Which files make which slide, and which id of a table it has. Training and captioning both ask `resolve`.
+
+Training then takes its table's slides (`match_table`), and captioning takes them all (inputs.py).
+"""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import INPUT_ERRORS, InputError, MissingFile
+from ..images import listing
+from ..tables.cells import examples
+from ..tables.table import CaseTable
+from .ids import (
+    Closeness,
+    Ids,
+    Match,
+    are_numbers,
+    composed,
+    slide_name,
+    slides_by_name,
+    slides_by_table,
+    stem,
+    sure_slides,
+)
+from .walk import (
+    CONTAINERS,
+    IS_PREVIEW,
+    LARGEST_PATCH,
+    Folder,
+    LeftOut,
+    dicom_series,
+    dicom_slides,
+    drop_pictures_of_slides,
+    file_kind,
+    hold_the_same,
+    is_dicom,
+    is_preview,
+    largest_lone_patch,
+    name_left_out,
+    scans_among,
+    walk,
+    why_unread,
+)
+
+KINDS = {"features": "feature files", "patches": "sets of patches", "slide": "slide files"}  # preferred first
+
+TABLE_NAMES = ("captions.csv", "captions.tsv")
+OTHER_TABLE_NAMES = ("annotation.json", "captions.xlsx", "captions.xls", "captions.ods")
+LISTED = "listed"  # training's layout: only the slides that its table lists are used
+NO_TABLE = CaseTable(Ids())
+
+TableFor = Callable[[str], CaseTable]  # a folder -> the table that has a say in it
+
+
+class Source(NamedTuple):
+    """The files of one slide, case or photo."""
+
+    id: str
+    kind: str  # a key of KINDS, or "photo"
+    files: list[str]  # of a case, those of all its slides
+    slides: Sequence["Source"] = ()  # only a case has them
+    missing: Sequence[str] = ()  # the names of the slides that a case is known to have, and that are not among those
+
+
+def case_of(id: str, slides: Sequence[Source], missing: Iterable[str] = ()) -> Source:
+    """The slides that share a report, all of one kind, in the order of their names."""
+    slides = sorted(slides, key=lambda slide: slide.id)
+    return Source(id, slides[0].kind, [file for slide in slides for file in slide.files], slides, sorted(set(missing)))
+
+
+def slides_of(source: Source) -> Sequence[Source]:
+    """A case's slides, or the one slide itself."""
+    return source.slides or [source]
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A slide as it lies on disk, under its own name. Another form of it may be used in its place."""
+
+    source: Source
+    path: str  # its file or folder; of patches that share a folder with others', the first
+    folders: tuple[str, ...] = ()  # the names of those that it lies in; see folders_to
+    table: CaseTable = NO_TABLE
+    match: Match | None = None  # the id in that table that it belongs to
+    is_odd: bool = False  # its patches are named unlike those of the other ids
+    nested: list[str] = field(default_factory=list)  # the folders of patches below its own, which are not read
+    why_unused: str | None = None
+
+    @property
+    def home(self) -> str:
+        return os.path.dirname(self.path)
+
+    @property
+    def closeness(self) -> Closeness:
+        return self.match.closeness if self.match else Closeness.EXACT
+
+    @property
+    def is_of_a_case(self) -> bool:
+        return self.match is not None and (self.closeness == Closeness.PART or self.match.id in self.table.bag_of)
+
+
+@dataclass
+class Contents:
+    """What one path holds. `resolve` finds its candidates, and inputs.py makes the sources to caption of them."""
+
+    path: Path
+    folders: list[Folder] = field(default_factory=list)  # none if the path is a file
+    candidates: list[Candidate] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    error: Exception | None = None  # why the whole path fails
+    sources: list[Source] = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)  # id -> why, for inputs in it that cannot be read at all
+    may_join_others: bool = False  # another path may hold more of its case, or another level of its DICOM slide
+
+    @property
+    def used(self) -> list[Candidate]:
+        return [one for one in self.candidates if not one.why_unused]
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """A user's mistake in the block fails this path, and no other."""
+        try:
+            yield
+        except INPUT_ERRORS as error:
+            self.error = error
+
+    def or_raise(self) -> list[Source]:
+        """The sources, for a caller to whom a path with none is an error."""
+        if self.error:
+            raise self.error
+        if not self.sources:
+            raise InputError(next(iter(self.lost.values())))
+        return self.sources
+
+
+def resolve(
+    paths: Sequence[Path], table_for: TableFor, layout: str, patch_size: int, kinds: Sequence[str] = tuple(KINDS)
+) -> list[Contents]:
+    """The slides at each path, each once, with their ids.
+
+    `layout` is auto, one or many to say how many slides a folder of patches is, or LISTED. `patch_size` is the side of
+    the model's patches. Of a slide's several forms, the one whose kind comes first in `kinds` is used.
+    """
+    # Walk all the folders first, since one may hold the previews of another's slides.
+    found = [Contents(path) for path in paths]
+    for contents in found:
+        with contents.catching():
+            contents.folders = _folders_at(contents.path, table_for, layout)
+    prepare([folder for contents in found for folder in contents.folders], table_for, layout)
+
+    # Make slides of the files.
+    for contents in found:
+        with contents.catching():
+            if contents.folders:
+                contents.candidates = _candidates_below(contents.folders, table_for, layout, patch_size)
+            elif not contents.error:
+                contents.candidates = [_file_candidate(contents.path, table_for, patch_size)]
+
+    # Choose among them: by kind, by closeness to their id, and among the forms and the sets that hold one slide.
+    if layout == LISTED:
+        _keep_widest_kind([one for contents in found for one in contents.used])
+    closest = _closest([one for contents in found for one in contents.used], kinds)
+    _drop_twins(found, kinds)
+    for contents in found:
+        for one in contents.used:
+            if one not in closest:  # beside s1.svs, s1_2.svs is a slide of its own
+                one.match = None
+        _keep_one_set(contents)
+
+        contents.left_out = [one for folder in contents.folders for one in folder.left_out]
+        for one in contents.candidates:
+            if one.why_unused:
+                contents.left_out += [LeftOut(file, one.why_unused) for file in one.source.files]
+    return found
+
+
+def by_id(candidates: Iterable[Candidate]) -> dict[tuple[CaseTable, str], list[Candidate]]:
+    """Those that `resolve` has given an id, by their table and that id. Two other spellings of it are one too many."""
+    groups = _grouped_by_id(candidates)
+    for (_, id), (first, *others) in groups.items():
+        for other in others:
+            if first.closeness == Closeness.SPELLING and other.source.id != first.source.id:
+                raise InputError(f"{first.path} and {other.path} could both be {id!r}; rename one to that")
+    return groups
+
+
+def loose_matches(slides: Iterable[Candidate]) -> list[str]:
+    """What to announce of the slides that do not simply have their id's name."""
+    respelled = []
+    parts = []
+    odd = []
+    for one in slides:
+        if one.match and one.closeness == Closeness.SPELLING:
+            respelled.append(f"{one.path} is {one.match.id!r}")
+        if one.match and one.closeness == Closeness.PART:
+            parts.append(f"{one.path} is of {one.match.id!r}")
+        if one.is_odd:
+            odd.append(f"{one.path} is of {one.source.id!r}")
+
+    lines = []
+    if respelled:
+        lines.append(f"{len(respelled):,} names are spelled otherwise in the table: {respelled[0]}")
+    if parts:
+        lines.append(f"{len(parts):,} slides go with an id by their folder or the start of their name: {parts[0]}")
+    if odd:
+        lines.append(f"the patches of {len(odd):,} ids are named unlike the rest; check that {odd[0]}")
+    return lines
+
+
+def check_exists(path: Path) -> None:
+    if not os.path.exists(path):
+        cause = "a link that leads nowhere" if os.path.islink(path) else "no such file or folder"
+        raise MissingFile(f"{path}: {cause}; check the path")
+
+
+# Training: the slides of a table
+
+
+def find_table(data: Path | str) -> Path:
+    """The caption table that `data` stands for: itself, or captions.csv in that folder or in one directly below."""
+    data = Path(data)
+    if data.is_file():
+        return data
+    if not data.is_dir():
+        raise MissingFile(f"{data}: no such folder; --data is the folder that holds captions.csv")
+    subfolders = [data / name for name in listing(data) if os.path.isdir(data / name)]
+    for folder in [data, *subfolders]:
+        names = listing(folder) if os.access(folder, os.R_OK) else []
+        for name in names:
+            if name.lower() in TABLE_NAMES:
+                return folder / name
+    for name in listing(data):  # the reader refuses a workbook by its name
+        if name.lower() in OTHER_TABLE_NAMES:
+            return data / name
+    raise MissingFile(f"{data} holds no captions.csv; add one with the columns id,subtype,text, or name the table")
+
+
+def match_table(
+    table: Path | str,
+    ids: Sequence[str],
+    notice: Callable[[str], None],
+    files: Path | str | None = None,
+    largest_patch: int = LARGEST_PATCH,
+) -> dict[str, Source]:
+    """Each id's files, in the folder `files` or else the table's, or below it. All slides are of one kind."""
+    root = Path(files or Path(table).parent)
+    if not os.path.isdir(root):
+        raise MissingFile(f"{root}: no such folder; --files is the folder that holds the slides or features")
+    listed = CaseTable(Ids(ids), folder=Path(os.path.abspath(root)))
+    (contents,) = resolve([root], lambda _: listed, LISTED, largest_patch)
+    if contents.error:
+        raise contents.error
+    if not contents.used:
+        raise InputError(
+            f"{table}: no id matches a file (an id is {ids[0]!r}, {_what_is_there(contents)}); "
+            "name the files {id}_{anything}.jpg, {id}/*.jpg, {id}.svs or features/{id}.npy, or give --files"
+        )
+
+    # An id is its one slide, or the case of those that are part of it.
+    sources = {}
+    for (_, id), slides in by_id(contents.used).items():
+        if slides[0].is_of_a_case:
+            sources[id] = case_of(id, [one.source for one in slides])
+        else:
+            sources[id] = slides[0].source._replace(id=id)
+
+    for line in loose_matches(contents.used):
+        notice(line)
+    missing = [id for id in ids if id not in sources]
+    if missing:
+        notice(f"{table}: {len(missing)} of {len(ids)} ids have no files and are left out: {examples(missing)}")
+    why = "named like an id that has files of its own; give them a row"
+    unlisted = [LeftOut(file, why) for one in contents.used if not one.match for file in one.source.files]
+    name_left_out([*contents.left_out, *unlisted], notice)
+    return sources
+
+
+def _what_is_there(contents: Contents) -> str:
+    files = [file for one in contents.candidates for file in one.source.files]
+    if files:
+        return f"a file is {files[0]}"
+    if contents.left_out:
+        return f"and {contents.left_out[0].path} is left out: {contents.left_out[0].why}"
+    return f"{contents.path} holds no images, slides or features"
+
+
+# From files to candidates
+
+
+def _folders_at(path: Path, table_for: TableFor, layout: str) -> list[Folder]:
+    check_exists(path)
+    if not os.path.isdir(path) or path.suffix.lower() == ".zarr":
+        return []
+    ids = table_for(str(path)).ids
+    if layout == "auto" and is_preview(path.name) and path.name not in ids:
+        raise InputError(f"{path}: {IS_PREVIEW}; if these are patches, give --layout one or --layout many")
+    return walk(str(path), ids)
+
+
+def prepare(folders: list[Folder], table_for: TableFor, layout: str) -> None:
+    """Settle what takes a look at all the folders: which images are previews, and where 1.jpg may be of the slide 1."""
+    with_id = set()
+    for folder in folders:
+        table = table_for(folder.path)
+        if folders_to(folder, table) and table.ids.has(folder.name, folder.path):
+            with_id.add(folder.path)
+    drop_pictures_of_slides(folders, with_id)
+
+    parents = {os.path.dirname(path) for path in with_id}
+    for folder in folders:
+        table = table_for(folder.path)
+        if folder.name.lower() in CONTAINERS:
+            continue
+        if layout == LISTED:  # a folder beside the slides' own folders is a slide that the table lacks
+            folder.numbers_are_ids = not folder.parts or os.path.dirname(folder.path) not in parents
+        else:  # any folder may be a new slide, but for the table's own and one that was found to be about it
+            is_the_tables = table.folder is not None and len(folders_to(folder, table)) <= 1
+            is_given_flat = not folder.parts and any("_" in name for name in folder.images)
+            folder.numbers_are_ids = is_the_tables or is_given_flat
+
+
+def folders_to(folder: Folder, table: CaseTable) -> tuple[str, ...]:
+    """The names of the folders down to this one: from below the table's, or else from the one that was given."""
+    path = Path(os.path.abspath(folder.path))
+    return path.relative_to(table.folder).parts if table.folder else path.parts[-len(folder.parts) - 1 :]
+
+
+def _candidates_below(folders: list[Folder], table_for: TableFor, layout: str, patch_size: int) -> list[Candidate]:
+    """Those of a folder and its subfolders, as `walk` lists them."""
+    found = []
+    outer_of: dict[str, Candidate] = {}  # each subfolder of one slide's patches, and each below it -> that slide
+    for folder in folders:
+        if folder.is_empty and folder.parts and not is_preview(folder.name):  # it fails in its turn
+            found.append(Candidate(Source(folder.name, "patches", []), folder.path))
+
+        outer = outer_of.get(os.path.dirname(folder.path))
+        if outer:
+            outer_of[folder.path] = outer
+        for one in candidates_in(folder, table_for(folder.path), layout, patch_size):
+            found.append(one)
+            if not folder.parts or one.path != folder.path or one.source.kind != "patches":
+                continue
+
+            # Patches below a slide's own count only as another id, or as another slide of the same case.
+            if outer and (not one.match or (outer.match and outer.closeness < one.closeness == Closeness.PART)):
+                one.why_unused = "they lie below a slide's own patches; name their folder to read them"
+                outer.nested.append(folder.path)
+            elif folder.name.lower() not in CONTAINERS:
+                outer_of[folder.path] = one
+
+    # As one slide, a folder includes the patches in its subfolders.
+    used = [one for one in found if not one.why_unused]
+    if layout == "one" and len(used) > 1 and all(one.source.kind == "patches" for one in used):
+        root = folders[0]
+        used.sort(key=lambda one: (one.path == root.path, one.path.split(os.sep)))
+        source = Source(root.name, "patches", [file for one in used for file in one.source.files])
+        whole = Candidate(source, root.path, nested=[path for one in used for path in one.nested])
+        return [whole, *(one for one in found if one.why_unused)]
+    return found
+
+
+def candidates_in(folder: Folder, table: CaseTable, layout: str, patch_size: int) -> list[Candidate]:
+    """The slides that a folder's own files make."""
+    largest_patch = max(LARGEST_PATCH, patch_size)
+    scans = set() if layout == "one" else scans_among(folder.path, folder.images, largest_patch)
+    patches = [name for name in folder.images if name not in scans]
+    above = folders_to(folder, table)
+
+    # A given folder that has an id is read as it is when its parent is given.
+    if not folder.parts and above and layout == "auto" and table.ids.match(folder.name, folder.path):
+        folder = replace(folder, parts=above)
+
+    found = []
+    for kind, names in (("features", folder.features), ("slide", sorted([*folder.scans, *scans]))):
+        for name, path in zip(names, folder.paths(names), strict=True):
+            found.append(candidate(Source(slide_name(name), kind, [path]), path, above, table))
+
+    # A DICOM slide has a file for each level. It goes by its folder's name, if it has a folder to itself.
+    series = dicom_slides(folder.paths(folder.dicom))
+    for files in series:
+        names = sorted(slide_name(os.path.basename(file)) for file in files)
+        listed = [name for name in names if name in table.ids]
+        is_own_folder = bool(folder.parts) and folder.name.lower() not in CONTAINERS
+        if len(series) == 1 and not listed and (len(files) > 1 or is_own_folder):
+            found.append(candidate(Source(folder.name, "slide", files), folder.path, above[:-1], table))
+        else:
+            found.append(candidate(Source((listed or names)[0], "slide", files), files[0], above, table))
+
+    if patches:
+        found += _patch_candidates(folder, patches, above, table, layout, largest_patch)
+    return found
+
+
+def _patch_candidates(
+    folder: Folder, names: list[str], above: tuple[str, ...], table: CaseTable, layout: str, largest_patch: int
+) -> list[Candidate]:
+    """A folder's patches as one slide, or as the several that their names tell of."""
+    paths = folder.paths(names)
+
+    def whole() -> Candidate:
+        return candidate(Source(folder.name, "patches", paths), folder.path, above[:-1], table)
+
+    if layout == "one" or (folder.parts and table.ids.same(folder.name, folder.path)):
+        return [whole()]
+
+    # The table knows some of the names. A folder within a case is one slide, unless they are of other cases.
+    odd: list[str] = []
+    only_numbered = not folder.numbers_are_ids and are_numbers(names)
+    slide_of = slides_by_table(names, table.ids, odd) if table.ids and not only_numbered else {}
+    case = whole().match if folder.parts else None
+    if case and (are_numbers(names) or set(slide_of.values()) <= {case.id}):
+        return [whole()]
+
+    # The others go by their names.
+    others = [name for name in names if name not in slide_of]
+    if not slide_of:
+        slides = _unlisted_slides(folder, others, layout)
+        if slides is None:
+            return [whole()]
+        slide_of = dict(zip(others, slides, strict=True))
+    elif others:
+        slide_of.update(zip(others, slides_by_name(folder.path, others, "many") or (), strict=True))
+
+    files = defaultdict(list)
+    for name, path in zip(names, paths, strict=True):
+        files[slide_of[name]].append(path)
+    odd_slides = {slide_of[name] for name in odd}
+    found = []
+    for slide, own in files.items():
+        # An image that is all of its slide is worth opening, as it may be a scan that weighs little.
+        is_alone = len(own) == 1 and slide == stem(os.path.basename(own[0]))
+        kind = "slide" if is_alone and file_kind(own[0], largest_patch) == "slide" else "patches"
+        one = candidate(Source(slide, kind, own), own[0], above, table)
+        one.is_odd = slide in odd_slides
+        found.append(one)
+    return found
+
+
+def _unlisted_slides(folder: Folder, names: list[str], layout: str) -> list[str] | None:
+    """Each patch's slide where the table knows none of them, or None if they are the one slide that the folder is."""
+    if layout == LISTED:  # their names are not worth a question
+        return None
+    if not folder.parts or folder.name.lower() in CONTAINERS:
+        return slides_by_name(folder.path, names, layout)
+
+    # Any other subfolder is one slide, unless its patches plainly name several others.
+    slides = sure_slides(names) or []
+    if len(set(slides)) > 1 and all(slides) and not all(slide.startswith(folder.name) for slide in slides):
+        return slides
+    return None
+
+
+def _file_candidate(path: Path, table_for: TableFor, patch_size: int) -> Candidate:
+    """Of a file that is given by itself."""
+    kind = file_kind(path, largest_lone_patch(patch_size))
+    if not kind:
+        why = why_unread(path.name) or "not an image, a slide file or a feature file; see docs/data.md"
+        raise InputError(f"{path}: {why}")
+    source = Source(slide_name(path.name), kind, [str(path)])
+    if kind == "patches":  # one patch is no slide of a case
+        return Candidate(source, str(path))
+    table = table_for(str(path.parent))
+    return candidate(source, str(path), folders_to(Folder(str(path.parent), ()), table), table)
+
+
+def candidate(source: Source, path: str, folders: tuple[str, ...], table: CaseTable) -> Candidate:
+    """A slide with the id that it has by its own name, by a folder that it lies in, or by its name's beginning."""
+    ids = table.ids
+    if not ids:
+        return Candidate(source, path)
+    home, file = os.path.split(path)
+    spellings = [file, stem(file)] if len(source.files) == 1 and source.id == slide_name(file) else []
+    name = next((name for name in spellings if name in ids), source.id)
+    own = ids.same(name, os.path.join(home, name))
+
+    for depth in reversed(range(len(folders))):
+        case = ids.same(folders[depth], "/".join(folders[: depth + 1]))
+        if case is None:
+            continue
+        if own and own.id != case.id and not own.id.startswith(case.id):
+            raise InputError(f"{path} could be {own.id!r}, or a slide of {case.id!r}; rename it or its folder")
+        if own and own.id != case.id:
+            break
+
+        # Slides in the folders of two cases may have one name, so theirs is put in front.
+        words = [part for part in folders[depth:] if part not in CONTAINERS and not part.endswith("_files")]
+        name = source.id if source.id.startswith(folders[depth]) else "_".join([*words, source.id])
+        return Candidate(source._replace(id=name), path, folders, table, Match(case.id, Closeness.PART))
+    return Candidate(source, path, folders, table, own or ids.beginning(source.id))
+
+
+# Choosing among candidates
+
+
+def _grouped_by_id(candidates: Iterable[Candidate]) -> dict[tuple[CaseTable, str], list[Candidate]]:
+    groups = defaultdict(list)
+    for one in candidates:
+        if one.match:
+            groups[one.table, one.match.id].append(one)
+    return groups
+
+
+def of_one_kind(candidates: Sequence[Candidate], kinds: Sequence[str]) -> list[Candidate]:
+    """Those whose kind comes first in `kinds`."""
+    kind = min((one.source.kind for one in candidates), key=kinds.index)
+    return [one for one in candidates if one.source.kind == kind]
+
+
+def _keep_widest_kind(candidates: list[Candidate]) -> None:
+    """For training: only the slides that have an id, and of those the kind that covers the most ids."""
+
+    def coverage(kind: str) -> tuple[int, int]:
+        matches = [one.match for one in candidates if one.match and one.source.kind == kind]
+        exact = [match for match in matches if match.closeness == Closeness.EXACT]
+        return len({match.id for match in matches}), len({match.id for match in exact})
+
+    kind = max(KINDS, key=coverage)
+    for one in candidates:
+        if not one.match:
+            one.why_unused = "they belong to no id in the table"
+        elif one.source.kind != kind:
+            other = KINDS[one.source.kind]
+            one.why_unused = f"{KINDS[kind]} are used, and not {other}; to change that, name the folder with --files"
+
+
+def _closest(candidates: list[Candidate], kinds: Sequence[str]) -> set[Candidate]:
+    """Of the slides that belong to each id, those that count."""
+    closest: set[Candidate] = set()
+    for group in _grouped_by_id(candidates).values():
+        group = of_one_kind(group, kinds)
+        best = min(one.closeness for one in group)
+        closest.update(one for one in group if one.closeness == best)
+    return closest
+
+
+def _drop_twins(found: list[Contents], kinds: Sequence[str]) -> None:
+    """Leave out the other forms of a slide, and the other levels of a DICOM slide."""
+    namesakes = defaultdict(list)
+    levels = defaultdict(list)
+    for contents in found:
+        is_named = len(contents.used) == 1  # a slide that is asked for by itself gets a result, unless it joins a case
+        for one in contents.used:
+            if is_named and one.source.kind == "slide" and is_dicom(one.path):
+                levels[one.home, dicom_series(one.path) or one.path].append(one)
+            elif not is_named or one.is_of_a_case:
+                namesakes[one.source.id, one.match.id if one.match else None].append(one)
+
+    same_folders: dict[tuple[str, str], bool] = {}  # one pair of files speaks for their two folders
+
+    def are_twins(first: Candidate, second: Candidate) -> bool:
+        if not first.source.files or not second.source.files:
+            return False
+        if first.home == second.home and first.source.kind != "patches":
+            return True
+        homes = (first.home, second.home)
+        if homes not in same_folders:
+            same_folders[homes] = hold_the_same(first.source.kind, first.source.files[0], second.source.files[0])
+        return same_folders[homes]
+
+    for copies in [*namesakes.values(), *levels.values()]:
+        first = min(of_one_kind(copies, kinds), key=lambda one: one.closeness)
+        for one in copies:
+            if one is not first and (one.source.kind != first.source.kind or are_twins(first, one)):
+                one.why_unused = "the same slide is used from another file"
+
+
+def _keep_one_set(contents: Contents) -> None:
+    """Where a table's slide is in two folders, such as two encoders' features, the one in a usual place counts."""
+    used = contents.used
+    sets = defaultdict(list)
+    for one in used:
+        if one.match:
+            sets[composed(one.source.id), one.match.id].append(one)
+
+    taken: dict[tuple[str, str | None], Candidate] = {}
+    for (name, id), copies in sets.items():
+        usual = [one for one in copies if CONTAINERS.issuperset(one.folders if one.table.folder else one.folders[1:])]
+        if len(copies) > 1 and not usual:
+            slides_in_home = Counter(one.home for one in used if one.match)
+            homes = ", ".join(f"{one.home} ({slides_in_home[one.home]} slides)" for one in copies)
+            raise InputError(
+                f"{contents.path}: {name!r} is in {len(copies)} sets of files: {homes}; "
+                "name one with --files, or as the path to caption"
+            )
+        taken[name, id] = taken[name, None] = (usual or copies)[0]
+
+    # That holds too for a namesake in a folder that the table has no say in.
+    for one in used:
+        first = taken.get((composed(one.source.id), one.match.id if one.match else None), one)
+        if first is not one:
+            one.why_unused = f"those in {first.home or '.'} are used; to change that, give --files or another path"

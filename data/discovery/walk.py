@@ -1,0 +1,380 @@
+"""The files in and below a folder, sorted into patches, slides and features, and the rest with why it is left out.
+
+A file's content decides where its name cannot.
+"""
+
+import os
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import INPUT_ERRORS
+from ..features import FEATURE_SUFFIXES, NoBag, feature_shape, read_features
+from ..images import CLUTTER, image_size, is_image, opened
+from ..scans import DICOM_PREAMBLE, UNREAD_FORMATS, has_dicom_mark
+from ..tables.cells import examples
+from ..tiling import Slide
+from .ids import SCAN_SUFFIXES, SIGN, TIFF_SUFFIXES, UNREAD_ARRAYS, UNREAD_PICTURES, Ids, composed, slide_name, stem
+
+DEPTH = 4  # levels of folders that are searched, a slide's own folder included
+
+CONTAINERS = {"patches", "patches_captions", "features", "slides", "images"}  # folders that are not a slide's name
+PREVIEW_WORDS = (  # as the last word of a name, with or without an s
+    "thumb", "thumbnail", "preview", "overview", "macro", "mask", "contour", "overlay", "heatmap",
+    "stitch", "stitche", "visualization", "visualisation",
+)  # fmt: skip
+LAST_WORD = re.compile(r"[\W_]([a-z]+)$", re.IGNORECASE)
+PROBES = 3  # of a folder's feature files that are named alike, this many are opened
+
+IS_PREVIEW = "previews and masks are not tissue"
+IS_NO_BAG = "no patch features [n, width] inside, but coordinates or other data"
+
+LARGEST_PATCH = 2048  # pixels; a larger image is a slide
+LARGEST_PATCH_BYTES = 2**20  # the same for an image whose size cannot be read
+LARGEST_TILED_PATCH = 512  # and for a TIFF that is stored in tiles, as scanners store theirs
+
+TILE_WIDTH = 322  # the numbers of two TIFF tags
+SUB_IMAGES = 330
+
+
+SERIES_UID = (0x0020, 0x000E)  # DICOM tags, as group and element
+SEQUENCE_END = (0xFFFE, 0xE0DD)
+UNDEFINED_LENGTH = 0xFFFFFFFF
+LONG_TYPES = b"OB OD OF OL OV OW SQ SV UC UN UR UT UV".split()  # their length takes four bytes
+
+
+class LeftOut(NamedTuple):
+    """A file or folder that is not used."""
+
+    path: str
+    why: str
+    is_lost: bool = False  # it may be a slide or photo, which now gets no caption
+
+
+@dataclass
+class Folder:
+    """The names of the inputs that lie directly in one folder."""
+
+    path: str
+    parts: tuple[str, ...]  # the names of the folders on the way from the root, its own last
+    images: list[str] = field(default_factory=list)
+    scans: list[str] = field(default_factory=list)  # in a scanner's own format
+    dicom: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)  # .npy, .pt and .h5 that hold no features
+    left_out: list[LeftOut] = field(default_factory=list)
+    is_empty: bool = False
+    numbers_are_ids: bool = True  # whether 1.jpg and 1_2.jpg may be of the slide 1, and not just numbered patches
+
+    @property
+    def name(self) -> str:
+        """Its own name, also where it is given as "." or ".."."""
+        return self.parts[-1] if self.parts else os.path.basename(os.path.abspath(self.path))
+
+    def paths(self, names: Iterable[str]) -> list[str]:
+        start = os.path.join(self.path, "")
+        return [start + name for name in names]
+
+    def without(self, names: list[str], dropped: Iterable[str], why: str) -> list[str]:
+        """The names that stay once the `dropped` are left out."""
+        gone = set(dropped)
+        self.left_out += [LeftOut(path, why) for path in self.paths(sorted(gone))]
+        return [name for name in names if name not in gone]
+
+
+def walk(root: str, ids: Ids, depth: int = DEPTH) -> list[Folder]:
+    """The root and the folders up to `depth` levels below it, each before its subfolders.
+
+    What is named exactly after one of the `ids` is not taken for a preview by its name. To tell the previews that
+    have other names takes all the folders of a job: pass them to `drop_pictures_of_slides`.
+    """
+    folders: list[Folder] = []
+
+    def visit(folder: Folder, real_paths: list[str]) -> None:
+        subfolders = list_folder(folder)
+        folders.append(folder)
+        for entry in subfolders:
+            # A link to a folder that we are in, or to one above it, would never end.
+            real = os.path.realpath(entry) if entry.is_symlink() else os.path.join(real_paths[-1], entry.name)
+            if any(os.path.join(above, "").startswith(os.path.join(real, "")) for above in real_paths):
+                folder.left_out.append(LeftOut(entry.path, "a link back to a folder that holds it"))
+            elif len(folder.parts) == depth:
+                why = f"over {depth} folders deep; name a nearer folder (in training, with --files)"
+                folder.left_out.append(LeftOut(entry.path, why, is_lost=True))
+            else:
+                try:
+                    visit(Folder(entry.path, (*folder.parts, entry.name)), [*real_paths, real])
+                except OSError as error:
+                    why = f"the folder cannot be read ({error.strerror}); check its permissions"
+                    folder.left_out.append(LeftOut(entry.path, why, is_lost=entry.name != "lost+found"))
+
+    visit(Folder(root, ()), [os.path.realpath(root)])
+    for folder in folders:
+        _drop_named_previews(folder, ids)
+        _drop_other_arrays(folder)
+    return folders
+
+
+def list_folder(folder: Folder) -> list[os.DirEntry]:
+    """Put a folder's files into its lists, and return its subfolders, those with the usual names first."""
+    with os.scandir(folder.path) as scan:
+        entries = {one.name: one for one in scan if not one.name.startswith(".") and one.name.lower() not in CLUTTER}
+    folder.is_empty = not entries
+
+    subfolders = []
+    for name in sorted(entries):
+        entry = entries[name]
+        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+        if not is_folder and is_image(name):
+            folder.images.append(name)
+            continue
+        unread = why_unread(name)
+        if unread and (not is_folder or name.lower().endswith(".zarr")):
+            folder.left_out.append(LeftOut(entry.path, unread, is_lost=not name.lower().endswith(UNREAD_ARRAYS)))
+        elif is_folder:
+            # Two formats keep a slide's data in a folder beside its file.
+            if f"{name}.mrxs" not in entries and f"{name[1:-1]}.vsi" not in entries:
+                subfolders.append(entry)
+        elif name.lower().endswith(FEATURE_SUFFIXES):
+            folder.features.append(name)
+        elif is_dicom(entry.path):
+            folder.dicom.append(name)
+        elif name.lower().endswith(SCAN_SUFFIXES):
+            folder.scans.append(name)
+        elif entry.is_symlink() and not os.path.exists(entry):
+            folder.left_out.append(LeftOut(entry.path, "a link that leads nowhere; mend or remove it", is_lost=True))
+    return sorted(subfolders, key=lambda entry: entry.name not in CONTAINERS)
+
+
+def name_left_out(left_out: Iterable[LeftOut], notice: Callable[[str], None]) -> None:
+    """One line for each reason."""
+    by_reason = defaultdict(list)
+    for one in left_out:
+        by_reason[one.why].append(one.path)
+    for why, paths in by_reason.items():
+        notice(f"left out {len(paths):,} ({examples(paths)}): {why}")
+
+
+# Previews, masks and coordinates
+
+
+def is_preview(name: str) -> bool:
+    """Whether a folder's name, or a file's stem, ends as tools name their pictures of a slide."""
+    singular = name.lower().removesuffix("s")
+    return singular.endswith(PREVIEW_WORDS) and SIGN.split(singular)[-1] in PREVIEW_WORDS
+
+
+def _drop_named_previews(folder: Folder, ids: Ids) -> None:
+    """Leave out thumbnails/s1.jpg, s1_mask.tif and masks/s1.npy."""
+
+    def says_preview(name: str) -> bool:
+        return is_preview(name) and name not in ids
+
+    is_folder_of_previews = any(says_preview(part) for part in folder.parts)
+    previews = [name for name in folder.images if is_folder_of_previews or says_preview(name.rpartition(".")[0])]
+    folder.images = folder.without(folder.images, previews, IS_PREVIEW)
+
+    # A mask as an array has the shape of a bag. But features_with_mask/ may hold features.
+    is_only_previews = is_folder_of_previews and not LAST_WORD.search(folder.name) and is_preview(folder.name)
+    masks = [name for name in folder.features if is_only_previews or says_preview(stem(name))]
+    folder.features = folder.without(folder.features, masks, IS_PREVIEW)
+
+
+def _drop_other_arrays(folder: Folder) -> None:
+    """Leave out coordinates, checkpoints and the like. A few files speak for all that end in the same word."""
+    alike = defaultdict(list)
+    for name in folder.features:
+        word = LAST_WORD.search(stem(name))
+        alike[word[1].lower() if word else "", os.path.splitext(name)[1]].append(name)
+
+    for (last_word, suffix), names in alike.items():
+        probes = folder.paths(names[:: len(names) // PROBES + 1])
+        are_coordinates = suffix == ".npy" and last_word in ("coords", "coordinates")  # [n, 2] would pass for a bag
+        if are_coordinates or all(_is_no_bag(path) for path in probes):
+            folder.others += names
+    folder.features = folder.without(folder.features, folder.others, IS_NO_BAG)
+
+
+def drop_pictures_of_slides(folders: list[Folder], with_id: Collection[str]) -> None:
+    """Leave out s1.jpg where s1 is also a scan, a file of features or coordinates, or a folder of patches beside it.
+
+    `with_id` has the paths of the folders that belong to an id of a table.
+    """
+    beside: dict[str, set[str]] = defaultdict(set)  # a folder -> the names of the slides in it
+    anywhere = set()
+    for folder in folders:
+        names = {slide_name(name) for name in (*folder.scans, *folder.features)}
+        names.update(stem(name).removesuffix("_patches") for name in folder.others)
+        anywhere |= names
+        beside[folder.path] |= names
+        if folder.parts and (folder.images or folder.dicom):
+            beside[os.path.dirname(folder.path)].add(composed(folder.name))
+
+    for folder in folders:
+        near = beside[folder.path]
+        if not folder.images or not (near or anywhere):
+            continue
+
+        # A slide's patches may be numbered as the slides are, so a slide elsewhere says nothing of them.
+        holds_tissue = folder.name in CONTAINERS or composed(folder.name) in anywhere or folder.path in with_id
+        far = set() if holds_tissue else anywhere
+        pictures = [name for name in folder.images if not name.lower().endswith(TIFF_SUFFIXES)]  # a TIFF may be a scan
+        previews = [name for name in pictures if stem(name) in near or stem(name) in far]
+
+        # A tool draws a picture also of the slides on which it then fails.
+        if 2 * len(previews) > len(pictures):
+            previews = pictures
+        folder.images = folder.without(folder.images, previews, IS_PREVIEW)
+
+
+# What one file holds
+
+
+def file_kind(path: Path | str, largest_patch: int = LARGEST_PATCH) -> str | None:
+    """One of features, slide and patches, by the suffix and an image's header. None for any other file."""
+    name = os.fspath(path).lower()
+    if name.endswith(FEATURE_SUFFIXES):
+        return "features"
+    if not is_image(name):
+        return "slide" if name.endswith(SCAN_SUFFIXES) or is_dicom(path) else None
+    try:
+        is_slide = max(image_size(path)) > largest_patch or (name.endswith(TIFF_SUFFIXES) and _is_scanners_tiff(path))
+    except INPUT_ERRORS:  # damaged, or too large for Pillow; reading it says which
+        is_slide = _bytes_in(path) > LARGEST_PATCH_BYTES or name.endswith(SCAN_SUFFIXES)
+    return "slide" if is_slide else "patches"
+
+
+def largest_lone_patch(size: int) -> int:
+    """The longest side of an image given alone that still counts as one patch. A larger one is cut up as a slide."""
+    return 2 * size
+
+
+def scans_among(folder: str, images: list[str], largest_patch: int) -> set[str]:
+    """Those of a folder's images that are whole slides. Where the heaviest of a format is a patch, all of it are."""
+    by_suffix = defaultdict(list)
+    for name in images:
+        by_suffix[name.rpartition(".")[2]].append(name)
+
+    scans: set[str] = set()
+    for names in by_suffix.values():
+        heaviest = max(names, key=lambda name: _bytes_in(f"{folder}/{name}"))
+        if file_kind(f"{folder}/{heaviest}", largest_patch) == "slide":
+            scans.update(name for name in names if file_kind(f"{folder}/{name}", largest_patch) == "slide")
+    return scans
+
+
+def _is_scanners_tiff(path: Path | str) -> bool:
+    """Whether a TIFF is stored in tiles, and either is larger than the usual patch or has a pyramid."""
+    with opened(path) as image:
+        tags = getattr(image, "tag_v2", {})
+        if TILE_WIDTH not in tags:
+            return False
+        return max(image.size) > LARGEST_TILED_PATCH or SUB_IMAGES in tags or getattr(image, "is_animated", False)
+
+
+def _bytes_in(path: Path | str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def why_unread(name: str) -> str | None:
+    """For a picture, slide or array in a format that nothing here reads: which format, and the remedy."""
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in UNREAD_PICTURES:
+        return f"{suffix} pictures are not read; save them as JPEG or PNG"
+    if suffix in UNREAD_FORMATS:
+        return f"{suffix} slides are not read; export them as tiled TIFF"
+    if suffix in UNREAD_ARRAYS:
+        return f"{suffix} files are not read; if they hold features, save them as .npy, .pt or .h5"
+    return None
+
+
+def _is_no_bag(path: str) -> bool:
+    """Whether a sound .npy, .pt or .h5 holds something else than patch features, such as coordinates alone."""
+    try:
+        feature_shape(path)
+    except NoBag:
+        return True
+    except INPUT_ERRORS:  # it may be a bag, and reading it says what is wrong
+        pass
+    return False
+
+
+def hold_the_same(kind: str, first: str, second: str) -> bool:
+    """Whether two files of one name hold one slide: a link, a copy of its features, or its scan in another format."""
+    try:
+        if os.path.samefile(first, second):
+            return True
+        if kind == "features" and feature_shape(first) == feature_shape(second):
+            rows = [read_features(path, np.array([0])) for path in (first, second)]
+            return np.allclose(rows[0], rows[1], rtol=1e-2, atol=1e-4)  # one may be in half precision
+        if kind == "slide" and Path(first).suffix != Path(second).suffix:
+            return _dimensions(first) == _dimensions(second)
+    except INPUT_ERRORS:
+        pass
+    return False
+
+
+def _dimensions(path: str) -> tuple[int, int]:
+    with Slide(path, size=1, mpp=1, fallback_mpp=1) as slide:
+        return slide.dimensions
+
+
+def is_dicom(path: Path | str) -> bool:
+    """By the suffix .dcm or, as archives name such files by a number or a UID alone, by the mark inside."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".dcm":
+        return True
+    if (suffix and not suffix[1:].isdecimal()) or os.path.basename(path) == "DICOMDIR" or not os.path.isfile(path):
+        return False
+    try:
+        return has_dicom_mark(path)
+    except OSError:
+        return False
+
+
+def dicom_series(path: str) -> bytes | None:
+    """The Series Instance UID, which the files of one slide share. None if the header does not give it."""
+    depth = 0  # of open sequences, inside which the tag refers to other series
+    try:
+        with open(path, "rb") as file:
+            file.seek(DICOM_PREAMBLE + 4)
+            while True:
+                # An element is a tag, a type, a length and a value. The marks around a sequence's items have no type.
+                tag = struct.unpack("<HH", file.read(4))
+                is_mark = tag[0] == SEQUENCE_END[0]
+                if is_mark:
+                    (length,) = struct.unpack("<I", file.read(4))
+                else:
+                    value_type, length = struct.unpack("<2sH", file.read(4))
+                    if not value_type.isalpha():
+                        return None
+                    if value_type in LONG_TYPES:
+                        (length,) = struct.unpack("<I", file.read(4))
+
+                if tag == SERIES_UID and depth == 0:
+                    return file.read(length)
+                if tag == SEQUENCE_END:
+                    depth -= 1
+                elif length != UNDEFINED_LENGTH:
+                    file.seek(length, os.SEEK_CUR)
+                elif not is_mark:
+                    depth += 1
+    except (OSError, struct.error):
+        return None
+
+
+def dicom_slides(paths: list[str]) -> list[list[str]]:
+    """The DICOM files of one folder, slide by slide. Each begins with its heaviest file, which is a level."""
+    by_series = defaultdict(list)
+    for path in paths:
+        by_series[dicom_series(path) or path].append(path)
+    return [sorted(files, key=_bytes_in, reverse=True) for files in by_series.values()]

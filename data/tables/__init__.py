@@ -1,0 +1,1 @@
+"""Captions, labels and predictions, read from their files into rows."""

@@ -1,0 +1,447 @@
+"""The captions of a photo set: which files hold them, and a Row for each photo, whose id is its path as written there.
+
+The formats are Karpathy's JSON, COCO's JSON, Flickr's token file, a text file beside each photo, and any table. Nothing
+here opens an image. For a new format, write a reader that gives rows, and call it from `_read_other_format`.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import INPUT_ERRORS, InputError, MissingFile
+from ..images import is_image, listing
+from ..patients import named_patient
+from .cells import COLUMNS, PARTS, PHOTO_COLUMNS, clean_caption, clean_split, examples
+from .sheets import DATA_FRAMES, WORKBOOKS, Record, is_json, is_json_lines, json_id, parse_json, read_text, table_items
+from .table import Row, as_rows, name_blanks, named_columns, one_row_a_slide, read_table
+
+ANNOTATION_NAMES = (  # what a data folder is searched for, best first
+    r"dataset_(?!(info|infos|dict)\.)\w+\.json",  # Karpathy's, but not Hugging Face's notes on a data set
+    r"captions_(train|val)\d*\.json",  # COCO's
+    r"(?!.*lemma).*\.token(\.txt)?",  # Flickr's, but not its lemmatised copy
+    r"captions\.(csv|tsv|txt|json)",
+    r".*\.(csv|tsv|json)",  # any other table
+)
+COCO_FILE = re.compile(r"captions_(train|val)(\d*)\.json", re.IGNORECASE)
+METADATA = r"metadata\.(csv|jsonl)"  # Hugging Face's imagefolder has one in each part's folder
+LAST_RESORTS = (  # read, or refused by their name
+    r".*\.jsonl",
+    rf"(?!~\$).*({'|'.join(re.escape(suffix) for suffix in WORKBOOKS + DATA_FRAMES)})",  # ~$ is Excel's lock file
+)
+SIDECARS = (".caption", ".txt")  # a photo's caption in a file of the same name, best first
+FOLDER_PARTS = PARTS | {"eval": "test", "evaluation": "test"}  # as Hugging Face reads a folder's name
+DEPTH = 3  # levels of folders that are searched
+
+COCO_PHOTO = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(000000\d{6})\.jpg", re.IGNORECASE)  # 2017's have no prefix
+FLICKR_LIST = re.compile(r"flickr.*\.(train|dev|val|test)images\.txt", re.IGNORECASE)
+TOKEN_LINE = re.compile(r'"?([^\t#,"]+)#\d+"?(?:[ \t]+(.*))?')  # name.jpg#0, a tab, a caption
+QUOTED = re.compile(r'"((?:[^"]|"")*+)"')  # a cell as a spreadsheet saves it, with "" for a quote inside
+PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")  # 007 is a name, not a number
+FLAGS = ("is_rejected", "is_precanned")  # VizWiz's marks for spam, and for its stock sentence on an unreadable photo
+
+
+def read_caption_files(
+    path: Path,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    for_scoring: bool = False,
+    named: Iterable[str] = (),
+) -> dict[Path, list[Row]]:
+    """The rows of each caption file that a path stands for. The last three are as in `read_annotations`."""
+    files = find_annotations(path)
+    has_sidecars = files[0].is_dir()
+    if has_sidecars and group is not None:
+        raise InputError(f"{path}: no column {group!r} to group by, as it has no table; name a table that has one")
+    if has_sidecars:
+        by_file = {path: _sidecar_rows(path, notice)}
+    else:
+        by_file = {file: read_annotations(file, notice, group, for_scoring, named) for file in files}
+
+    # An imagefolder's files name their photos from their own folders. One metadata.csv is a table like any other.
+    is_imagefolder = bool(_named(files, METADATA)) and (len(files) > 1 or files[0].suffix.lower() == ".jsonl")
+    if is_imagefolder and path.is_dir():
+        for file, rows in by_file.items():
+            folder = file.parent.relative_to(path)
+            by_file[file] = [replace(row, id=(folder / row.id).as_posix()) for row in rows]
+
+    # Folders may give a split that no column gives. A train/ folder alone is only where the photos are.
+    all_rows = [row for rows in by_file.values() for row in rows]
+    if any(row.split for row in all_rows):
+        return by_file
+    parts = {_folder_part(row.id) for row in all_rows}
+    if "train" not in parts or parts.isdisjoint({"val", "test"}):
+        return by_file
+    if is_imagefolder or has_sidecars:
+        return {file: [replace(row, split=_folder_part(row.id)) for row in rows] for file, rows in by_file.items()}
+    if len(files) == 1:
+        notice(f"{files[0]}: its photos' folders are named like a split, which is not used; add a split column for it")
+    return by_file
+
+
+def _folder_part(name: str) -> str | None:
+    """The part that the folders of a photo's path name, as train/a.jpg and images/val2017/b.jpg do."""
+    words = re.findall("[a-z]+", os.path.dirname(name).lower())
+    parts = {FOLDER_PARTS[word] for word in words if word in FOLDER_PARTS}
+    return parts.pop() if len(parts) == 1 else None
+
+
+# Which files hold the captions
+
+
+def find_annotations(path: Path | str) -> list[Path]:
+    """The annotation file that a path stands for, COCO's train and val files, or an imagefolder's metadata files.
+
+    A folder whose photos each have a caption file of their own stands for itself.
+    """
+    path = Path(path)
+    if not path.exists():
+        raise MissingFile(f"{path}: no such file or folder; name a data folder or its caption file")
+    if not path.is_dir():
+        return [path]
+
+    # The nearest file with a known name wins.
+    *known_names, any_table = ANNOTATION_NAMES
+    by_level = []
+    for level in levels(path):
+        files = [Path(file) for file in level if not is_image(file)]
+        by_level.append(files)
+        for pattern in known_names:
+            found = _named(files, pattern)
+            if found:
+                return _one_data_set(found, path)
+
+    # Then any other table. Beside metadata or sidecar files, it may be a downloader's log: its content must tell.
+    tables = _nearest(by_level, any_table)
+    others = [table for table in tables if not _named([table], METADATA)]
+    metadata = _nearest(by_level, METADATA)
+    has_sidecars = any(_sidecars(path).values())
+    if others and (not (metadata or has_sidecars) or any(_holds_captions(table) for table in others)):
+        return _one_data_set(tables, path)
+
+    if len({file.parent for file in metadata}) < len(metadata):
+        raise _several(metadata, path)
+    if metadata:
+        return metadata
+    if has_sidecars:
+        return [path]
+    for pattern in LAST_RESORTS:
+        found = _nearest(by_level, pattern)
+        if found:
+            return _one_data_set(found, path)
+    raise InputError(f"{path}: no caption file in it; add captions.csv, or COCO's, Karpathy's or Flickr's file")
+
+
+def levels(root: Path) -> Iterator[list[str]]:
+    """The paths directly in a folder, then those one folder down, and so on."""
+    folders = [str(root)]
+    for _ in range(DEPTH + 1):
+        paths = []
+        for folder in folders:
+            if os.access(folder, os.R_OK):
+                paths += [f"{folder}/{name}" for name in listing(folder)]
+        yield paths
+        folders = [path for path in paths if not is_image(path) and os.path.isdir(path)]  # no disk access for images
+
+
+def _named(files: list[Path], pattern: str) -> list[Path]:
+    return [file for file in files if re.fullmatch(pattern, file.name, re.IGNORECASE)]
+
+
+def _nearest(by_level: list[list[Path]], pattern: str) -> list[Path]:
+    """The files of this name on the highest level that has any."""
+    for files in by_level:
+        found = _named(files, pattern)
+        if found:
+            return found
+    return []
+
+
+def _one_data_set(files: list[Path], folder: Path) -> list[Path]:
+    """The one caption file, or COCO's train and val files of one year. Any other choice is the user's to make."""
+    coco_by_year = defaultdict(list)
+    for file in files:
+        match = COCO_FILE.fullmatch(file.name)
+        if match:
+            coco_by_year[match[2]].append(file)
+
+    if coco_by_year:  # the latest year whose photos are there, or else the latest
+        with_photos = [year for year in coco_by_year if (folder / f"train{year}").is_dir()]
+        year = max(with_photos or coco_by_year)
+        files = sorted(coco_by_year[year], key=lambda file: file.name)
+        ambiguous = len({file.name for file in files}) < len(files)
+    else:
+        ambiguous = len(files) > 1
+    if ambiguous:
+        raise _several(files, folder)
+    return files
+
+
+def _several(files: list[Path], folder: Path) -> InputError:
+    return InputError(f"{folder}: several caption files ({examples([str(file) for file in files])}); name one of them")
+
+
+def _holds_captions(file: Path) -> bool:
+    try:
+        return bool(read_annotations(file, notice=lambda _: None))
+    except INPUT_ERRORS:
+        return False
+
+
+def _sidecars(folder: Path) -> dict[str, Path | None]:
+    """Each photo's path within a folder -> its caption's file, if it has one."""
+    sidecars: dict[str, Path | None] = {}
+    for level in levels(folder):
+        texts = {path.lower(): Path(path) for path in level if path.lower().endswith(SIDECARS)}
+        for path in level:
+            if is_image(path):
+                sidecars[path.removeprefix(f"{folder}/")] = _sidecar_among(texts, path.lower())
+    return sidecars
+
+
+def _sidecar_among(texts: dict[str, Path], photo: str) -> Path | None:
+    """For a.jpg, that is a.jpg.txt or a.txt. The paths are in lower case."""
+    for suffix in SIDECARS:
+        for start in (photo, os.path.splitext(photo)[0]):
+            if start + suffix in texts:
+                return texts[start + suffix]
+    return None
+
+
+# What one file says
+
+
+def read_annotations(
+    path: Path | str,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    for_scoring: bool = False,
+    named: Iterable[str] = (),
+) -> list[Row]:
+    """One row for each captioned picture of an annotation file, whose format is told from its content.
+
+    In a table, the column `group` fills each row's `group`, and those `named` its `cells`. One that is read
+    `for_scoring` may be of slides, and needs no text.
+    """
+    path = Path(path)
+    rows = _read_other_format(path, notice)
+    if rows is None:
+        rows = _one_row_each(_table_rows(path, notice, group, for_scoring, named), path)
+    elif group is not None:
+        raise InputError(f"{path}: no column {group!r} to group by, as it is not a table; name a table that has one")
+    else:
+        rows = _captioned(_one_row_each(rows, path), path, notice)
+
+    # Flickr keeps its split in lists beside the captions.
+    if not any(row.split for row in rows) and (parts := flickr_parts(path.parent)):
+        return [replace(row, split=parts.get(row.id)) for row in rows]
+    return rows
+
+
+def _read_other_format(path: Path, notice: Callable[[str], None]) -> list[Row] | None:
+    """Tell a file's format from its start, and read it. A picture may have several rows. None for a table."""
+    text = read_text(path)
+    first_line = text.lstrip()[:1000].split("\n")[0].strip()
+    if is_json_lines(text, path):
+        return None
+    if is_json(text, path):
+        data = parse_json(text, path)
+        return None if table_items(data, path) else _json_rows(data, path, notice)
+
+    # A table's title such as "Batch#2 of May" has a token line's form, but neither its tab nor an image's name.
+    if TOKEN_LINE.fullmatch(first_line) and ("\t" in first_line or is_image(first_line.split("#")[0])):
+        return list(_token_rows(text, path))
+    return None
+
+
+def _table_rows(
+    path: Path, notice: Callable[[str], None], group: str | None, for_scoring: bool, named: Iterable[str]
+) -> list[Row]:
+    """From a table of photos, one for each caption, or from a table of slides, one for each slide."""
+    columns = (COLUMNS if for_scoring else PHOTO_COLUMNS) | named_columns(named)
+    table = read_table(path, notice, group, text_optional=for_scoring, columns=columns)
+    has_slides = any(one.cells["id"] and one.cells["subtype"] and not is_image(_name_in(one)) for one in table)
+    is_strict = has_slides or not table[0].cells["text"]  # a slide has one caption and one subtype
+
+    if is_strict:
+        rows = one_row_a_slide(table, path, notice)
+    else:
+        rows = [replace(row, id=_name_in(record)) for record, row in zip(table, as_rows(table), strict=True)]
+    if is_strict or group is not None:
+        name_blanks(rows, path, notice, group)
+    if for_scoring:
+        rows = [replace(row, patient=named_patient(row)) for row in rows]
+    return [replace(row, captions=(row.text,)) if row.text else row for row in rows]
+
+
+def _name_in(record: Record) -> str:
+    """Where a row has both an id and a file name, a photo goes by its file name and a slide by its id."""
+    image = record.cells["image"]
+    names_a_photo = is_image(image) and not image.lower().endswith((".tif", ".tiff"))
+    return record.cells["id"] if record.cells["id"] and not names_a_photo else image
+
+
+def _json_rows(data: Any, path: Path, notice: Callable[[str], None]) -> list[Row]:
+    expected = 'expected COCO\'s captions ("images" and "annotations") or Karpathy\'s ("images" with "sentences")'
+    try:
+        if "annotations" in data:
+            return list(_coco_rows(data, path, notice))
+        return list(_karpathy_rows(data, path))
+    except KeyError as error:
+        raise InputError(f"{path}: the key {error} is missing; {expected}") from None
+    except (TypeError, AttributeError):
+        raise InputError(f"{path}: JSON of another shape; {expected}") from None
+
+
+def _karpathy_rows(data: dict[str, Any], path: Path) -> Iterator[Row]:
+    """From {"images": [{"filename", "sentences", "split", ...}]}."""
+    for index, image in enumerate(data["images"]):
+        where = f"{path}, images[{index}]"
+        name = json_id(image["filename"], where)
+        texts = [line["raw"] if "raw" in line else " ".join(line["tokens"]) for line in image["sentences"]]
+        number = None
+        if image.get("cocoid") is not None:
+            number = _as_integer(json_id(image["cocoid"], where))
+        split = clean_split(str(image.get("split") or ""), where)
+        if image.get("filepath"):
+            name = f"{image['filepath'].strip()}/{name}"
+        yield _row(name, [clean_caption(text, where) for text in texts], split, number)
+
+
+def _coco_rows(data: dict[str, Any], path: Path, notice: Callable[[str], None]) -> Iterator[Row]:
+    """From {"annotations": [{"image_id", "caption"}], "images": [{"id", "file_name"}]}, where "images" is optional."""
+    captions: dict[str, list[str]] = {}
+    flagged = 0
+    for index, annotation in enumerate(data["annotations"]):
+        where = f"{path}, annotations[{index}]"
+        key = json_id(annotation["image_id"], where)
+        texts = captions.setdefault(key, [])
+        if any(annotation.get(flag) in (True, "true", "True") for flag in FLAGS):
+            flagged += 1
+        else:
+            texts.append(clean_caption(annotation.get("caption"), where))
+    if flagged:
+        notice(f"{path}: {flagged} captions are flagged {' or '.join(FLAGS)}, and are left out")
+
+    names: dict[str, str] = {}
+    for index, image in enumerate(data.get("images") or []):
+        where = f"{path}, images[{index}]"
+        key = json_id(image["id"], where)
+        name = json_id(image.get("file_name", key), where)
+        if key in names and names[key] != name:
+            raise InputError(f"{where}: id {key} stands for both {names[key]} and {name}; give each its own")
+        names[key] = name
+    if not names:  # the ids stand for the file names
+        names = {key: key for key in captions}
+
+    strays = [key for key in captions if key not in names]
+    if strays:
+        raise InputError(
+            f'{path}: {len(strays)} image ids are not in "images" ({examples(strays)}); add or remove them'
+        )
+    for key, name in names.items():
+        yield _row(name, captions.get(key, []), coco_id=_as_integer(key))
+
+
+def _token_rows(text: str, path: Path) -> Iterator[Row]:
+    """From Flickr's token file, one for each line."""
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip()
+        if not line:
+            continue
+        where = f"{path}, line {number}"
+        match = TOKEN_LINE.fullmatch(line)
+        if not match:
+            raise InputError(f"{where}: expected name.jpg#0, a tab and a caption; mend or remove the line")
+        name, caption = match.groups(default="")
+        quoted = QUOTED.fullmatch(caption)
+        if quoted:
+            caption = quoted[1].replace('""', '"')
+        yield _row(name.strip(), [clean_caption(caption, where)])
+
+
+def _sidecar_rows(folder: Path, notice: Callable[[str], None]) -> list[Row]:
+    rows = [_row(name, _sidecar_captions(file)) for name, file in _sidecars(folder).items()]
+    notice(f"{folder}: each photo's captions are read from the text file of its name")
+    several = [row.id for row in rows if len(row.captions) > 1]
+    if several:
+        notice(f"{folder}: {len(several)} photos have several lines, each read as a caption ({examples(several)})")
+    return _captioned(rows, folder, notice)
+
+
+def _sidecar_captions(file: Path | None) -> list[str]:
+    """One for each line."""
+    if file is None or not file.read_bytes().strip():
+        return []
+    captions = []
+    for number, line in enumerate(read_text(file).split("\n"), 1):
+        where = f"{file}, line {number}"
+        if not line.strip():
+            continue
+        if not any(char.isalpha() for char in line):
+            raise InputError(f"{where}: no words in it, as in YOLO's boxes; write a caption, or add captions.csv")
+        captions.append(clean_caption(line, where))
+    return captions
+
+
+def _row(name: str, captions: list[str], split: str | None = None, coco_id: int | None = None) -> Row:
+    return Row(name, captions[0] if captions else "", split=split, captions=tuple(captions), coco_id=coco_id)
+
+
+def _one_row_each(rows: list[Row], path: Path) -> list[Row]:
+    """Join the rows of each picture. Its labels are those of its first."""
+    by_name = defaultdict(list)
+    for row in rows:
+        by_name[row.id.replace("\\", "/").removeprefix("./")].append(row)
+
+    joined = []
+    for name, own in by_name.items():
+        split, *other_parts = dict.fromkeys(row.split for row in own if row.split) or [None]
+        if other_parts:
+            raise InputError(f"{path}: {name} is in both {split} and {other_parts[0]}; keep it in one part")
+        captions = tuple(caption for row in own for caption in row.captions)
+        text = captions[0] if captions else ""
+        number = coco_id(os.path.basename(name)) if own[0].coco_id is None else own[0].coco_id
+        joined.append(replace(own[0], id=name, text=text, captions=captions, split=split, coco_id=number))
+    return joined
+
+
+def _captioned(rows: list[Row], path: Path, notice: Callable[[str], None]) -> list[Row]:
+    """The rows that have captions. The others are counted."""
+    uncaptioned = [row.id for row in rows if not row.text]
+    if len(uncaptioned) == len(rows):
+        raise InputError(f"{path}: no captions in it; name the file that has them")
+    if uncaptioned:
+        notice(f"{path}: {len(uncaptioned)} photos have no caption and are left out ({examples(uncaptioned)})")
+    return [row for row in rows if row.text]
+
+
+def flickr_parts(folder: Path | str) -> dict[str, str | None]:
+    """Photo name -> train, val or test, from Flickr's lists in a folder. Empty if it has none."""
+    parts: dict[str, str | None] = {}
+    for name in listing(folder):
+        match = FLICKR_LIST.fullmatch(name)
+        if not match:
+            continue
+        path = Path(folder, name)
+        part = clean_split(match[1], name)
+        for line in read_text(path).split("\n"):
+            photo = line.strip()
+            if photo in parts and parts[photo] != part:
+                raise InputError(f"{path}: {photo} is in the {parts[photo]} list too; keep it in one")
+            if photo:
+                parts[photo] = part
+    return parts
+
+
+def coco_id(name: str) -> int | None:
+    """The integer in one of COCO's own file names."""
+    match = COCO_PHOTO.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def _as_integer(key: str) -> int | None:
+    return int(key) if PLAIN_INTEGER.fullmatch(key) else None

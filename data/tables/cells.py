@@ -1,0 +1,91 @@
+"""What may stand in a table of any format: the columns' names, and a caption, a label or a split as clean text."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from ..errors import InputError
+
+COLUMNS = {  # each column's accepted names, best first, in lower case and without spaces or punctuation
+    "id": "id slideid slide slidename wsi wsiid sampleid imageid name",
+    "image": "image imagename imagefile imagepath filename file filepath path img photo",
+    "text": "text caption captions report reporttext description sentence comment captionstr",
+    "subtype": "subtype label class diagnosis category",
+    "patient": "patient patientid caseid case subject subjectid",
+    "case": "caseid case casenumber caseno accession accessionnumber accessionno accessionid",
+    "split": "split set subset partition",
+}
+# A photo's `subject` is what it shows.
+PHOTO_COLUMNS = COLUMNS | {"patient": "patient patientid caseid case subjectid"}
+KEYS = ("id", "image", "case")  # the columns that can name a row, best first
+
+PARTS = {  # what a split column may say -> the part
+    **dict.fromkeys(["train", "training", "restval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "development"], "val"),
+    **dict.fromkeys(["test", "testing", "holdout"], "test"),
+}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}  # cells that count as blank
+
+MAX_CAPTION = 200_000  # characters; long pathology reports have 24,000
+MAX_EXAMPLES = 3  # names in one message
+
+NOT_ALPHANUMERIC = re.compile(r"[\W_]")
+CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")  # a terminal's colour codes too
+
+
+def column_key(name: str) -> str:
+    """A column's name as COLUMNS spells it."""
+    return NOT_ALPHANUMERIC.sub("", name.casefold())
+
+
+def fold(value: str) -> str:
+    """A keyword without what typing varies: case, spacing, full-width letters and a full stop."""
+    lower = unicodedata.normalize("NFKC", value).casefold()
+    return "".join(lower.split()).rstrip(".")
+
+
+def one_line(text: str, where: str) -> str:
+    """A caption with single spaces for white space and control characters. `where` names its file and place."""
+    if len(text) > MAX_CAPTION:
+        raise InputError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
+    return " ".join(CONTROL.sub(" ", text).split())
+
+
+def clean_caption(text: object, where: str) -> str:
+    """`one_line` of a caption that must not be blank."""
+    caption = one_line(text, where) if isinstance(text, str) else ""
+    if caption.lower() in MISSING:
+        raise InputError(f"{where}: the caption is empty or not text; write one, or remove the entry")
+    return caption
+
+
+def with_line_breaks(text: str) -> str:
+    """As `one_line`, but with what tells a report's statements apart: line breaks, blank lines, indents and tabs."""
+    lines = []
+    for line in text.strip().splitlines():
+        cells = [" ".join(CONTROL.sub(" ", cell).split()) for cell in line.split("\t")]
+        content = "\t".join(filter(None, cells))
+        lines.append(" " + content if content and line[0].isspace() else content)
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
+
+
+def clean_label(text: str) -> str:
+    """A subtype, patient, case or group with single spaces, or "" if it counts as blank."""
+    label = " ".join(CONTROL.sub(" ", text).split())
+    return "" if label.lower() in MISSING else label
+
+
+def clean_split(text: str, where: str) -> str | None:
+    """The part that a cell names: train, val or test, or None if it is blank."""
+    if not text:
+        return None
+    word = fold(text)
+    if word not in PARTS and word not in MISSING:
+        raise InputError(f"{where}: unknown split {text[:40]!r}; write train, val or test")
+    return PARTS.get(word)
+
+
+def examples(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    shown = ", ".join(names[:MAX_EXAMPLES])
+    return f"{shown}, ..." if len(names) > MAX_EXAMPLES else shown

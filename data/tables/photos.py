@@ -1,0 +1,178 @@
+"""A photo set for training: each photo's file, and its part of the split. annotations.py reads the captions."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..discovery.ids import composed
+from ..errors import InputError
+from ..images import is_image, listing
+from ..patients import link_patients
+from ..split import random_key, refuse_divided_patients, split_rows
+from .annotations import COCO_FILE, flickr_parts, levels, read_caption_files
+from .cells import examples
+from .table import Row, in_nfc
+
+CAPTION_FOLDER = re.compile(r"annotations|.*_text", re.IGNORECASE)  # COCO and Flickr unpack these beside the photos
+HELD_OUT = 5000  # the most photos that COCO's val file gives to validation, and to test
+
+
+@dataclass(frozen=True, kw_only=True)
+class Photo(Row):
+    """A row whose photo is on disk."""
+
+    path: Path
+    split: str  # empty until it is chosen
+
+
+def read_photo_set(
+    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+) -> list[Photo]:
+    """The captioned photos of a data folder or annotation file, sorted by id, each with its part of the split.
+
+    `images` is the folder of the photos, if they are not near the captions.
+    """
+    photos = locate_photos(path, seed, notice, images)
+
+    # Keep the parts that are given, and choose the others, with each patient's photos and each photo's copies in one.
+    refuse_divided_patients(photos)
+    split = split_rows(photos, seed, notice)
+    return [in_nfc(replace(photo, split=split[photo.id], patient=photo.patient or photo.case)) for photo in photos]
+
+
+def locate_photos(
+    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+) -> list[Photo]:
+    """The same with the captions as they are spelled, and only those parts of the split that the data set gives."""
+    # Read the captions: one file, or one for each part.
+    path = Path(path)
+    by_file = read_caption_files(path, notice)
+    files = list(by_file)
+    rows = list({row.id: row for own in by_file.values() for row in own}.values())
+
+    # Find the photos.
+    ids = dict(zip((row.id for row in rows), photo_ids(rows), strict=True))
+    paths = _locate(list(ids), Path(images) if images else _photo_root(path), files[0], notice)
+    rows = [row for row in rows if row.id in paths]
+
+    # COCO's two files and Flickr's lists each give a split of their own.
+    found_per_file = [[row.id for row in own if row.id in paths] for own in by_file.values()]
+    if len(files) == 2 and COCO_FILE.fullmatch(files[0].name) and all(found_per_file):
+        held_out = _hold_out(found_per_file[1], seed)
+        notice(f"{files[1]}: COCO publishes no test captions, so {len(held_out)} of these are halved into val and test")
+        rows = [replace(row, split=held_out.get(row.id, "train")) for row in rows]
+    elif any(row.split for row in rows) and flickr_parts(files[0].parent):
+        unlisted = [row.id for row in rows if not row.split]
+        if unlisted:
+            notice(
+                f"{files[0]}: {len(unlisted)} photos are in none of the lists and are left out ({examples(unlisted)})"
+            )
+        rows = [row for row in rows if row.split]
+
+    photos = []
+    first_name: dict[Path, str] = {}
+    for row in rows:
+        # One photo under two names could land in two parts of the split.
+        file = paths[row.id]
+        if first_name.setdefault(file, row.id) != row.id:
+            raise InputError(f"{files[0]}: {first_name[file]} and {row.id} are the same photo; spell its name one way")
+
+        # An id is the file's name as it is on disk, unless it needs its folder. A photo has no subtype to split by.
+        photo = Photo(
+            id=ids[row.id] if "/" in ids[row.id] else file.name,
+            path=file,
+            text=row.text,
+            captions=row.captions,
+            split=row.split or "",
+            patient=row.patient,
+            case=row.case,
+            coco_id=row.coco_id,
+        )
+        photos.append(photo)
+    photos = link_patients(photos, {photo.id: [[str(photo.path)]] for photo in photos})
+    return sorted(photos, key=lambda photo: photo.id)
+
+
+def photo_ids(rows: list[Row]) -> list[str]:
+    """File names, with their folders only where two photos share a name."""
+    names = [os.path.basename(row.id) for row in rows]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else row.id for name, row in zip(names, rows, strict=True)]
+
+
+def _photo_root(path: Path) -> Path:
+    """The folder under which the photos of a data folder or caption file are looked for."""
+    folder = path if path.is_dir() else path.parent
+    if not CAPTION_FOLDER.fullmatch(folder.resolve().name):
+        return folder
+    has_photos = any(is_image(name) for name in listing(folder)) or (folder / "images").is_dir()
+    return folder if has_photos else folder.resolve().parent
+
+
+def _locate(names: list[str], root: Path, source: Path, notice: Callable[[str], None]) -> dict[str, Path]:
+    """Name -> its file: the path as written, else the nearest file of that name, with or without a suffix."""
+    found = {name: root / name for name in names if os.path.isfile(root / name)}
+    missing = [name for name in names if name not in found]
+    if not missing:
+        return found
+
+    # Look for the rest by name, one level of folders after another.
+    namesakes = Counter(os.path.basename(name) for name in names)
+    first_image = None
+    for level in levels(root):
+        images = [path for path in level if is_image(path)]
+        if images and first_image is None:
+            first_image = images[0]
+        index = _index_by_name(images)
+        for name in missing:
+            files = index.get(_loose_name(name), [])
+            if len(files) > 1 or namesakes[os.path.basename(name)] > 1:  # the name alone does not tell
+                files = _narrow_by_path(files, name)
+            if len(files) > 1:
+                raise InputError(f"{source}: {name} could be {files[0]} or {files[1]}; remove one, or give its folder")
+            if files:
+                found[name] = Path(files[0])
+        missing = [name for name in missing if name not in found]
+        if not missing:
+            return found
+
+    if not found:
+        there = f"which holds files such as {first_image}" if first_image else "which holds no images"
+        raise InputError(
+            f"{source}: no caption matches a photo: it names {missing[0]!r}, not found under {root}, {there}; "
+            "mend the names, or put the photos there"
+        )
+    notice(f"{source}: {len(missing)} captioned photos are not under {root} and are left out ({examples(missing)})")
+    return found
+
+
+def _loose_name(path: str) -> str:
+    """A file's name, whatever its folder, its case and the way its accents are encoded."""
+    return composed(os.path.basename(path)).casefold()
+
+
+def _index_by_name(images: list[str]) -> dict[str, list[str]]:
+    """Loose name, with and without its suffix -> the paths that have it."""
+    index = defaultdict(list)
+    for path in images:
+        name = _loose_name(path)
+        index[name].append(path)
+        index[os.path.splitext(name)[0]].append(path)
+    return index
+
+
+def _narrow_by_path(files: list[str], name: str) -> list[str]:
+    """Those of some files of one name that end with the path as written. A bare name that none ends with fits all."""
+    exact = [file for file in files if file.endswith(f"/{name}")]
+    if exact or "/" in name:
+        return exact
+    return files
+
+
+def _hold_out(names: list[str], seed: int) -> dict[str, str]:
+    """Name -> test or val, in turn, for up to HELD_OUT photos each."""
+    shuffled = sorted(names, key=lambda name: random_key(seed, name))
+    return {name: "val" if i % 2 else "test" for i, name in enumerate(shuffled[: 2 * HELD_OUT])}

@@ -1,0 +1,540 @@
+"""From a file to a `Sheet`: a header and records of cells, in CSV or in JSON. table.py checks what the cells say.
+
+CSV is read as people save and type it. A line that has two readings is an error that names it.
+"""
+
+import csv
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from .cells import COLUMNS, KEYS, PARTS, clean_split, column_key, examples, fold
+
+MAX_BYTES = 500_000_000  # Karpathy's COCO file has 144 MB
+MAX_LINES = 5_000_000
+MAX_ROW = 500_000  # characters
+MAX_TITLE_LINES = 50  # above the header
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip archive, and the container of .xls
+DATA_FRAMES = (".parquet", ".arrow", ".feather")
+ARCHIVES = (".zip", ".gz", ".tar", ".tgz", ".bz2", ".xz", ".7z")
+
+SEPARATORS = ",;\t|"
+PUNCTUATION = ",;"  # the separators that prose has too
+COMMENT_MARKS = ("#", "```")  # the second, around a table pasted from Markdown
+DECIMAL = re.compile(r"\d,\d+(?: ?%| [^\W\d_]|x\d|(?:[cmµ]m|[km]?g|ml)\b)")  # a measure such as 1,5 mm, 1,5mm or 1,5x2
+# Space at either end of a cell, the invisible kinds too. The look-behind keeps a long run of spaces from being slow.
+EDGES = re.compile(r"\A[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+\Z")
+FORMULA_ERROR = re.compile(
+    r"""
+      \#[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я/0_]+[!?]  # REF!, DIV/0! and NAME?, in any of Excel's languages
+    | \#(NV|N/D|N/B|Н/Д)                    # N/A in some of them
+    | \#{4,}                                # a column too narrow for its value
+    | Err:\d{3}                             # LibreOffice's
+    | =[A-Z][A-Z.]+\(.*\)                   # a formula that was never run
+    """,
+    re.VERBOSE,
+)
+
+JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')  # a table's title line may begin with a bracket too
+TWO_OBJECT_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
+
+# The csv module's own limit on a cell is lower than ours. It is one setting for the whole process, so never lower it.
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns to look for. A header must have one of KEYS, and all of `needs`."""
+
+    names: dict[str, str]  # as in COLUMNS
+    needs: tuple[str, ...]
+
+    def find(self, header: list[str], where: str) -> dict[str, int] | None:
+        """Column -> its index under the best of its names, or None if these cells are no header."""
+        keys = [column_key(cell) for cell in header]
+        best = {}
+        for column, names in self.names.items():
+            present = [name for name in names.split() if name in keys]
+            if present:
+                best[column] = present[0]
+        if best.keys().isdisjoint(KEYS) or not all(column in best for column in self.needs):
+            return None
+
+        for name in best.values():
+            if keys.count(name) > 1:
+                raise InputError(f"{where}: two columns are named {name!r}; rename one")
+        return {column: keys.index(name) for column, name in best.items()}
+
+
+class Record(NamedTuple):
+    """One row as its file has it."""
+
+    where: str  # "file, line 3"
+    cells: dict[str, str]  # under the schema's columns; a blank or absent cell is ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table as its file has it, before its cells are checked."""
+
+    header: list[str]
+    columns: dict[str, int]  # the schema's column -> its index in the header
+    records: list[Record]
+
+
+def read_sheet(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
+    """The table in the text of the file at `path`. None if it has no header of this schema."""
+    read = _read_json if is_json(text, path) else read_csv
+    return read(text, path, schema, notice)
+
+
+def read_text(path: Path | str) -> str:
+    """A UTF-8 file within the size limits, with every line end as a newline."""
+    path = Path(path)
+    too_large = f"{path}: over the limit of {MAX_BYTES // 10**6} MB or {MAX_LINES:,} lines; use a part of it"
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(too_large)
+
+    remedy = 'save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        _refuse_other_format(path, error.object)
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; {remedy}") from None
+    if "\0" in text:
+        _refuse_other_format(path, text.encode())
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: a NUL byte, as in UTF-16 or a binary file; remove it, or {remedy}")
+
+    if text.count("\n") > MAX_LINES:
+        raise InputError(too_large)
+    if not text or text.isspace():
+        raise InputError(f"{path}: the file is empty; write or copy it again")
+    return text
+
+
+def _refuse_other_format(path: Path, content: bytes) -> None:
+    """Name the format of a file that is not text, if it is one that tables come in."""
+    suffix = path.suffix.lower()
+    if suffix in ARCHIVES:
+        raise InputError(f"{path}: an archive; unpack it, and name the caption file in it") from None
+    if suffix in DATA_FRAMES:
+        raise InputError(f"{path}: {suffix} files are not read; save it as CSV, with images as files") from None
+    if suffix in WORKBOOKS or content.startswith(WORKBOOK_STARTS):
+        raise InputError(f'{path}: a spreadsheet workbook; save it as CSV ("CSV UTF-8")') from None
+
+
+# CSV
+
+
+@dataclass(frozen=True)
+class _Header:
+    """The header of delimited text."""
+
+    line: int
+    separator: str
+    cells: list[str]
+    columns: dict[str, int]  # the schema's column -> the index of its cell
+    key: int  # the index of the cell that names a row
+    width: int  # the cells up to the last that has a name
+
+
+class _Line(NamedTuple):
+    """A row as the csv module splits it. With a line break in quotes, it spans several lines."""
+
+    number: int  # of the first
+    raw: str
+    cells: list[str]
+
+
+def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
+    """`read_sheet` for text with any of the SEPARATORS, whose header may stand below some title lines."""
+    # The two newlines end the last line, and make a quote that is left open in it span lines, so that it is noticed.
+    texts = (match[0] for match in re.finditer(r".*\n", text + "\n\n"))
+    header = _read_header(path, texts, schema)
+    if header is None:
+        return None
+
+    records = []
+    remarks: dict[str, list[str]] = defaultdict(list)  # what to say -> of which lines
+    for line in _read_lines(path, texts, header):
+        if _is_blank_or_comment(line) or _repeats_header(line, header):
+            continue
+        where = f"{path}, line {line.number}"
+        cells, remark = _true_cells(line, header, where)
+        records.append(Record(where, _by_column(cells, header, schema, where)))
+        if remark:
+            remarks[remark].append(str(line.number))
+
+    for remark, numbers in remarks.items():
+        notice(f"{path}: {len(numbers)} rows {remark} (lines {examples(numbers)})")
+    return Sheet(header.cells, header.columns, records)
+
+
+def _read_header(path: Path, lines: Iterator[str], schema: Schema) -> _Header | None:
+    """Consume the title lines and the header: the first line that, with some separator, fits the schema."""
+    for line, text in enumerate(lines, 1):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([text[:MAX_ROW]], delimiter=separator, skipinitialspace=True), [])
+            columns = schema.find(cells, f"{path}, line {line}")
+            if columns:
+                key = next(columns[column] for column in KEYS if column in columns)
+                last_named = max(index for index, cell in enumerate(cells) if cell.strip())
+                return _Header(line, separator, cells, columns, key, width=last_named + 1)
+        if line > MAX_TITLE_LINES:
+            break
+    return None
+
+
+def _read_lines(path: Path, texts: Iterator[str], header: _Header) -> Iterator[_Line]:
+    """The rows below the header."""
+    number = header.line + 1
+    taken: list[str] = []  # by the csv module, since the last row
+
+    def noting_texts() -> Iterator[str]:
+        for text in texts:
+            if len(text) > MAX_ROW:
+                raise csv.Error
+            taken.append(text)
+            yield text
+
+    try:
+        for cells in csv.reader(noting_texts(), delimiter=header.separator, skipinitialspace=True):
+            raw = "".join(taken)
+
+            # A row of several lines has a line break in quotes, or a stray quote. Then the quotes must pair up.
+            if len(taken) > 1:
+                tight = re.sub(rf'" +(?=[{header.separator}\n])', '"', raw)  # spaces after a quote are forgiven
+                next(csv.reader([tight], delimiter=header.separator, skipinitialspace=True, strict=True))
+            yield _Line(number, raw, cells)
+            number += len(taken)
+            taken.clear()
+    except csv.Error:
+        raise InputError(
+            f"{path}, line {number}: a quote is never closed, or the row is over the limit of {MAX_ROW:,} characters; "
+            'close the quote, and write "" for one inside a cell'
+        ) from None
+
+
+def _is_blank_or_comment(line: _Line) -> bool:
+    filled = [cell.strip() for cell in line.cells if cell.strip()]
+    if len(filled) == 1:
+        return line.raw.startswith(COMMENT_MARKS) and not FORMULA_ERROR.fullmatch(filled[0])
+    return not filled
+
+
+def _repeats_header(line: _Line, header: _Header) -> bool:
+    """Whether a row is the header again, as where two tables were joined."""
+    if len(line.cells) <= max(header.columns.values()):
+        return False
+    return all(column_key(line.cells[index]) == column_key(header.cells[index]) for index in header.columns.values())
+
+
+def _by_column(cells: list[str], header: _Header, schema: Schema, where: str) -> dict[str, str]:
+    """A row's cells under the schema's columns, without the space around them."""
+    row = dict.fromkeys(schema.names, "")
+    for column, index in header.columns.items():
+        if index < len(cells):
+            row[column] = EDGES.sub("", cells[index])
+        if FORMULA_ERROR.fullmatch(row[column]):
+            raise InputError(
+                f"{where}: {header.cells[index].strip()!r} holds {row[column][:40]!r}, from a formula that failed; "
+                "mend that cell in the spreadsheet, and save it again"
+            )
+    return row
+
+
+def _true_cells(line: _Line, header: _Header, where: str) -> tuple[list[str], str | None]:
+    """A row's cells under the right columns, and what to remark on it. A row that has two readings is refused."""
+    separator = header.separator
+    if _swallows_rows(line, header):
+        last_line = line.number + line.raw.count("\n") - 1
+        raise InputError(
+            f"{where}: a quote opens here and takes in the rows down to line {last_line}; "
+            "remove it, or put the cell on one line"
+        )
+
+    # A row with too many cells has an unquoted separator in one of them.
+    spills = _spills(line.cells, header)
+    too_many = len(line.cells) > len(header.cells)
+    typed = _typed_cells(line, header)
+    rejoined = _rejoined(line, header) if spills or too_many else None
+    if rejoined:
+        _refuse_cut_prose(rejoined if typed else [], header, where)
+        return rejoined, f"have an unquoted {separator!r}, read as text"
+    if spills and too_many:
+        raise InputError(
+            f"{where}: {len(line.cells)} cells under {header.width} columns; "
+            f"put cells that hold {separator!r} in quotes"
+        )
+
+    # So may a row that has room for all its cells, if it was typed without quotes.
+    if spills and typed and len(typed) < len(header.cells) and "text" in header.columns and typed[header.width].strip():
+        raise InputError(  # a spreadsheet would have saved a note there with all of the row's cells
+            f"{where}: {typed[header.width][:40]!r} is under a column with no name; "
+            f"put cells that hold {separator!r} in quotes, or name the column"
+        )
+    _refuse_cut_prose(typed, header, where)
+
+    if spills:
+        return line.cells, "have cells under a column with no name, which are not read"
+    if len(line.cells) < header.width:
+        return line.cells, "have too few cells, so their last columns are read as blank"
+    return line.cells, None
+
+
+def _spills(cells: list[str], header: _Header) -> bool:
+    """Whether there is text to the right of the last named column."""
+    return len(cells) > header.width and any(cell.strip() for cell in cells[header.width :])
+
+
+def _rejoined(line: _Line, header: _Header) -> list[str] | None:
+    """The cells of a row that was cut into too many, if there is one way to make it fit."""
+    separator = header.separator
+
+    # A separator that a space follows is prose. Read so, the row must fill the columns and keep its id.
+    cells: list[str] = []
+    with suppress(csv.Error):  # a line break in quotes that a space comes before
+        for piece in next(csv.reader([line.raw], delimiter=separator)):
+            if cells and piece.startswith(" ") and piece.strip():
+                cells[-1] += separator + piece
+            else:
+                cells.append(piece)
+    fits = header.width <= len(cells) < len(line.cells) and not _spills(cells, header)
+    if fits and cells[header.key].strip() == line.cells[header.key].strip():
+        return cells
+
+    # With only an id and then a text, all that follows the first separator is the text.
+    is_id_and_text = len(header.cells) == 2 and header.columns.get("text") == 1
+    if is_id_and_text and _spills(line.cells, header) and '"' not in line.raw:
+        return line.raw.split(separator, 1)
+    return None
+
+
+def _typed_cells(line: _Line, header: _Header) -> list[str]:
+    """The cells with their spaces, if the separator is punctuation and no cell is quoted. Otherwise none."""
+    if header.separator not in PUNCTUATION:
+        return []
+    cells = line.raw.rstrip("\n").split(header.separator)
+    return [] if any(cell.lstrip().startswith('"') for cell in cells) else cells
+
+
+def _refuse_cut_prose(cells: list[str], header: _Header, where: str) -> None:
+    """Refuse a row without quotes in which a cell may be the rest of the one before it."""
+    text = header.columns.get("text")
+    has_spaces_throughout = all(cell.startswith(" ") for cell in cells[1:] if cell.strip())
+    for index, (left, right) in enumerate(pairwise(cells)):
+        # An id and a split are no prose, and a cut after the last column that is used moves nothing.
+        if index in (header.key, header.columns.get("split")) or index > max(header.columns.values()):
+            continue
+        if not left or not right.strip():
+            continue
+
+        # Prose has a space after the separator. Spaces that only line up the columns stand elsewhere too.
+        is_padding = has_spaces_throughout or left.endswith(" ") or right.endswith(" ")
+        leaves_no_text = text is not None and index < text and not any(cell.strip() for cell in cells[text + 1 :])
+        is_prose = right.startswith(" ") and not is_padding and not leaves_no_text
+        if is_prose or (index == text and _cuts_a_decimal(left, right, header.separator)):
+            raise InputError(
+                f"{where}: {right.strip()[:40]!r} may be a cell, or the rest of {left.strip()[-40:]!r}; "
+                "put quotes around the whole of that cell"
+            )
+
+
+def _cuts_a_decimal(left: str, right: str, separator: str) -> bool:
+    return bool(DECIMAL.match(left[-1:] + separator + right))
+
+
+def _swallows_rows(line: _Line, header: _Header) -> bool:
+    """Whether each line in quotes is a full row with an id like the first's: two stray quotes have paired up."""
+    rows = [text.split(header.separator) for text in line.raw.split("\n") if text.strip()]
+    if len(rows) < 2 or any(len(cells) < max(header.width, 2) for cells in rows):
+        return False
+
+    # After a true line break, the next comma is that of a sentence or a number.
+    if header.separator in PUNCTUATION:
+        for left, right, *_ in rows[1:]:
+            is_spaced = right.startswith(" ") and not rows[0][1].startswith(" ")
+            if is_spaced or (left.isdigit() and _cuts_a_decimal(left, right, header.separator)):
+                return False
+    own_style = _id_style(rows[0][header.key])
+    return all(_id_style(cells[header.key]) == own_style for cells in rows[1:])
+
+
+def _id_style(cell: str) -> tuple[bool, bool, bool]:
+    """Whether it has letters, digits and inner spaces. One table's ids are alike in that, and unlike prose."""
+    name = cell.strip(' "')
+    return any(char.isalpha() for char in name), any(char.isdigit() for char in name), " " in name
+
+
+# JSON
+
+
+class Item(NamedTuple):
+    """One value of a JSON list, or one line of JSON Lines."""
+
+    where: str  # its file and place, for errors
+    value: Any
+    split: str | None = None  # the part whose list it is in
+
+
+def is_json(text: str, path: Path) -> bool:
+    """Whether a file is meant as JSON or JSON Lines, by its name or its start."""
+    return path.suffix.lower() in (".json", ".jsonl") or bool(JSON_START.match(text))
+
+
+def is_json_lines(text: str, path: Path) -> bool:
+    """Whether the text has one object a line. For a file of one line, only its name can tell."""
+    if TWO_OBJECT_LINES.match(text):
+        return True
+    return path.suffix.lower() == ".jsonl" and text.lstrip().startswith("{")
+
+
+def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
+    """JSON that starts on line `first_line` of the file at `path`, which errors name."""
+    try:
+        return json.loads(text, object_pairs_hook=_json_object, strict=False)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{where}: not valid JSON ({error.msg}); mend it there, or copy the file again") from None
+    except RecursionError:
+        raise InputError(f"{path}: JSON nested too deeply, where captions need five levels; check the file") from None
+    except ValueError as error:  # a repeated key, or a number of thousands of digits
+        raise InputError(f"{path}: {error}; mend the file") from None
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """One JSON object as a dict. Python's own parser would silently keep the last value of a repeated key."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] != value:
+                raise InputError(f"the key {key[:40]!r} has two values in one object")
+    if "raw" in result:
+        result.pop("tokens", None)  # not needed, and most of the memory that Karpathy's file takes
+    return result
+
+
+def json_id(value: object, where: str) -> str:
+    """An id as a string. Tools that went through floats write 42.0 for 42."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value).strip()
+    if isinstance(value, bool) or not isinstance(value, str | int) or not text:
+        raise InputError(f"{where}: the id or file name is {str(value)[:40]!r}; write a string or a whole number")
+    return text
+
+
+def line_items(text: str, path: Path) -> list[Item]:
+    """The values of JSON Lines."""
+    items = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            items.append(Item(f"{path}, line {number}", parse_json(line, path, number)))
+    return items
+
+
+def list_items(values: list[Any], path: Path) -> list[Item]:
+    """The values of a file that is one JSON list."""
+    return [Item(f"{path}, item {number}", value) for number, value in enumerate(values, 1)]
+
+
+def table_items(data: Any, path: Path) -> list[Item]:
+    """The rows of parsed JSON, or none if it is no table.
+
+    A table is a list, as BLIP's; a list under "data", as TextCaps'; or a list for each part, as R2Gen's and HistGen's.
+    """
+    if isinstance(data, list):
+        first = data[0] if data else None
+        keys = set(first) if isinstance(first, dict) else set()
+        names_a_file = any(column_key(key) in COLUMNS["image"].split() for key in keys)
+        if {"image_id", "caption"} <= keys and not names_a_file:
+            raise InputError(f"{path}: JSON of another shape, that of COCO results; name the file of true captions")
+        return list_items(data, path)
+    if not isinstance(data, dict) or "images" in data or "annotations" in data:
+        return []
+
+    lists = {key: value for key, value in data.items() if isinstance(value, list)}
+    if "data" in lists:
+        return list_items(lists["data"], path)
+    items = []
+    if any(fold(key) in PARTS for key in lists):
+        for key, values in lists.items():
+            split = clean_split(key, str(path))
+            items += [Item(f"{path}, {key}[{index}]", value, split) for index, value in enumerate(values)]
+    return items
+
+
+def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
+    """`read_sheet` for JSON or JSON Lines, with one object for each row."""
+    items = line_items(text, path) if is_json_lines(text, path) else table_items(parse_json(text, path), path)
+    if not items:
+        raise InputError(
+            f'{path}: no list of rows in it; write {{"train": [{{"id": ..., "report": ...}}]}}, or a CSV table. '
+            "COCO's and Karpathy's files are for photos"
+        )
+
+    # The keys of all objects together are the header.
+    all_keys: dict[str, None] = {}
+    for item in items:
+        if not isinstance(item.value, dict):
+            raise InputError(f"{item.where}: JSON of another shape; each row must be an object with an id and a text")
+        all_keys.update(dict.fromkeys(item.value))
+    header = list(all_keys)
+    columns = schema.find(header, str(path))
+    if columns is None:
+        if "conversations" in header:
+            raise InputError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
+        return None
+    keys = {column: header[index] for column, index in columns.items()}
+
+    records = []
+    with_lists = []
+    for item in items:
+        records += _records_of(item, keys, schema)
+        values = [item.value.get(key) for column, key in keys.items() if column != "text"]
+        if any(isinstance(value, list) and len(value) > 1 for value in values):
+            with_lists.append(item.where.removeprefix(f"{path}, "))
+    if with_lists:
+        notice(f"{path}: {len(with_lists)} rows list several files or labels, read as blank ({examples(with_lists)})")
+    return Sheet(header, columns, records)
+
+
+def _records_of(item: Item, keys: dict[str, str], schema: Schema) -> list[Record]:
+    """One record for each of an object's captions. `keys` has the object's key for each column."""
+    cells = dict.fromkeys(schema.names, "")
+    for column, key in keys.items():
+        if column != "text":
+            cells[column] = _cell(item.value.get(key), column, item.where)
+    if item.split:
+        if clean_split(cells["split"], item.where) not in (None, item.split):
+            raise InputError(f"{item.where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")
+        cells["split"] = item.split
+
+    texts = item.value.get(keys.get("text"))
+    if not isinstance(texts, list) or not texts:
+        texts = [texts]
+    return [Record(item.where, cells | {"text": text if isinstance(text, str) else ""}) for text in texts]
+
+
+def _cell(value: Any, column: str, where: str) -> str:
+    """A JSON value as a table would hold it. A list of several names or labels is no one name or label."""
+    if isinstance(value, list):
+        value = value[0] if len(value) == 1 else None
+    if value is None or value == "":
+        return ""
+    if column in KEYS:
+        return json_id(value, where)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip()
