@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NotRequired, TypedDict
 
-from .diagnosis import words_of
+from .diagnosis import majority, words_of
 from .tokenizer import tokenize
 
 HANGING = {"a", "an", "the", "of", "with", "and"}  # a caption that ends on one of these is unfinished
@@ -130,11 +130,6 @@ def exact_share(candidates: Sequence[str], references: Sequence[Sequence[str]]) 
         if any(tokenize(text) == tokens for text in texts):
             exact += 1
     return exact / len(candidates)
-
-
-def majority(counts: Counter[str]) -> str:
-    """The commonest key, and the first in the alphabet on ties."""
-    return min(counts, key=lambda key: (-counts[key], key))
 
 
 def fixed_captions(training: Sequence[str], count: int) -> dict[str, list[str]]:

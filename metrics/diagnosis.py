@@ -20,8 +20,6 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from .baselines import majority
-
 # A text's words, each marked by whether the text denies it, as in "no evidence of adenocarcinoma". The cues are a
 # prior, for where the training table has no denials to learn from. They hold no medical word.
 
@@ -51,6 +49,11 @@ CUE_AFTER = re.compile(
 )
 CLAUSE_START = re.compile(r"[,(，、（]|(?::| -)(?= *\w)|\b(?:but|however|although|with|and|which)\b")
 LONGEST_CLAUSE = 120  # characters
+
+
+def majority(counts: Counter[str]) -> str:
+    """The commonest key, and the first in the alphabet on ties."""
+    return min(counts, key=lambda key: (-counts[key], key))
 
 
 def words_of(text: str) -> list[str]:
