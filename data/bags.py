@@ -536,6 +536,9 @@ class Cached(Bag):
         broken = np.isnan(rows[:, 0, 0])
         return [self._why_unreadable(i) if bad else row for i, row, bad in zip(patches, rows, broken, strict=True)]
 
+    def grid(self) -> Grid | None:
+        return self.pixels.grid()
+
     def _why_unreadable(self, patch: int) -> str:
         """The cache keeps no reasons, so ask the pixels again."""
         result = self.pixels.read([patch])[0]

@@ -115,6 +115,7 @@ READ_TAGS = {
     *(tiff.TILEWIDTH, tiff.TILELENGTH, tiff.TILEOFFSETS, tiff.TILEBYTECOUNTS),
     *(tiff.IMAGEDESCRIPTION, tiff.X_RESOLUTION, tiff.Y_RESOLUTION, tiff.RESOLUTION_UNIT),
 }
+ONE_NUMBER_TAGS = (tiff.IMAGEWIDTH, tiff.IMAGELENGTH, tiff.SAMPLESPERPIXEL, tiff.COMPRESSION)
 CACHED_TILES = 16  # neighbouring patches share tiles
 
 MICRONS = {  # in each unit, as OME and ImageJ spell it, in lower case
@@ -240,6 +241,8 @@ def _directory(file: BinaryIO, offset: int | None = None) -> Tags:
     for tag, kind, count, field in fields:
         if tag in READ_TAGS and kind in TYPES:
             tags[tag] = _value(file, layout, kind, count, field)
+    if not all(isinstance(tags.get(tag, 0), int) for tag in ONE_NUMBER_TAGS):
+        raise SlideError("its size or format is not one whole number")
     return tags
 
 
@@ -291,6 +294,8 @@ def _open_sub_pyramid(path: Path, first: Tags) -> Scan | None:
             below = [_directory(file, offset) for offset in np.atleast_1d(first[tiff.SUBIFD]).tolist()]
         smaller = [tags for tags in below if _is_tiled_rgb(tags)]
         smaller.sort(key=lambda tags: tags[tiff.IMAGEWIDTH], reverse=True)
+        if smaller and smaller[0][tiff.IMAGEWIDTH] > first[tiff.IMAGEWIDTH]:
+            raise SlideError("a level is larger than the full picture")
         return TiledTiff(path, [first, *smaller]) if smaller else None
 
 

@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
-from toys import arguments
+from toys import ROOT, arguments
 
 import caption
 import train_ptsn
@@ -103,3 +106,60 @@ def test_a_run_begins_with_its_preset_and_flags_and_its_progress_fits_100_column
     assert " ".join(said.split()).startswith(f"preset demo, with {' '.join(command)} ")
     progress = [line for line in said.splitlines() if " | " in line]
     assert progress and all(len(line) <= 100 for line in progress) and "| val_" in progress[-1]
+
+
+def apply_the_guides_change(clone):
+    """Each hunk of docs/code.md's diffs, which must fit at exactly one place. Returns the files that it changed."""
+    files = []
+    for block in re.findall(r"```diff\n--- (.*?)```", (ROOT / "docs/code.md").read_text(), re.DOTALL):
+        name, _, hunks = block.partition("\n")
+        text = (clone / name).read_text()
+        for hunk in hunks.split("@@\n"):
+            old, new = (
+                "".join(line[1:] for line in hunk.splitlines(True) if line[0] in sides) for sides in (" -", " +")
+            )
+            assert text.count(old) == 1, (name, old)
+            text = text.replace(old, new)
+        (clone / name).write_text(text)
+        files.append(name)
+    return files
+
+
+def test_the_guides_change_lets_sgmt_learn_where_a_patch_lies(tmp_path):
+    clone = tmp_path / "clone"
+    for folder in ("plaincap", "engine", "nets", "data", "metrics"):
+        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("*.pt"))
+    shutil.copy(ROOT / "train_sgmt.py", clone)
+    assert len(apply_the_guides_change(clone)) <= 4
+
+    # Each bag has four patches in a row, of which the first or the last is marked.
+    (tmp_path / "features").mkdir()
+    generator = torch.Generator().manual_seed(0)
+    table = ["id,subtype,text"]
+    for number in range(100):
+        side = ("left", "right")[number % 2]
+        features = 0.1 * torch.randn(4, 8, generator=generator)
+        features[0 if side == "left" else 3] += 1
+        coords = torch.tensor([(256 * place, 0) for place in range(4)])
+        torch.save({"features": features, "coords": coords}, tmp_path / f"features/s{number}.pt")
+        table.append(f"s{number},{side},It lies {side}.")
+    (tmp_path / "captions.csv").write_text("\n".join(table) + "\n")
+
+    accuracy = {}
+    for name, root in (("changed", clone), ("unchanged", ROOT)):
+        flags = [
+            "--data",
+            tmp_path,
+            "--out",
+            tmp_path / f"runs/{name}",
+            "--preset",
+            "demo",
+            "--votes",
+            "1",
+            "--epochs",
+            "12",
+        ]
+        done = subprocess.run([sys.executable, root / "train_sgmt.py", *flags], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        accuracy[name] = json.loads((tmp_path / f"runs/{name}/scores.json").read_text())["slides"]["diagnosis_accuracy"]
+    assert accuracy["changed"] == 1 and accuracy["unchanged"] <= 0.75
