@@ -1,6 +1,6 @@
 """How well the diagnosis classifier reads a table's own texts, and the BLEU-4 of the baselines on them.
 
-    python -m bench.diagnosis datasets/tcga_reports datasets/patchgastric datasets/colon_biopsies [--test]
+    python -m bench.reader datasets/tcga_reports datasets/patchgastric datasets/colon_biopsies [--test]
 
 Every CSV file in a folder is a table, with the columns text and subtype, and perhaps patient, site and split. The
 classifier is cross-validated over the rows that are not test rows, with a site or else a patient kept in one fold. With
