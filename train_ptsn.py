@@ -3,6 +3,7 @@
 python train_ptsn.py                                       the demo, on drawn scenes
 python train_ptsn.py --data flickr8k/ --preset fast        a frozen Swin-T, for a laptop
 python train_ptsn.py --data my-photos/ --init starter      from the model that ships: best for a small set
+python train_ptsn.py --data big/ --data small/ --repeat 1,3     several sets, with the smaller weighed up
 torchrun --nproc-per-node 4 train_ptsn.py --data coco/     the paper's recipe
 """
 
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from torch import Tensor
 
 from plaincap.data.demo import SCENES_FOLDER, draw_scenes, drawn
 from plaincap.data.errors import InputError
-from plaincap.data.tables.photos import Photo, read_photo_set
+from plaincap.data.tables.photos import Photo, by_data_set, read_photo_set, read_photo_sets
 from plaincap.data.vocab import END, Vocab
 from plaincap.engine.console import notice
 from plaincap.engine.devices import World, run_in_world
@@ -73,7 +75,10 @@ CAUTION = 1.5  # validation photos that are called uncertain for each one whose 
 
 def flags() -> TrainingParser:
     """Each flag has one default, or one for each preset: (paper, fast, demo, starter)."""
-    data_help = "Karpathy's or COCO's JSON, Flickr's tokens, an image,caption table, or a folder of captioned photos"
+    data_help = (
+        "Karpathy's or COCO's JSON, Flickr's tokens, an image,caption table, or a folder of captioned photos; "
+        "repeat it to train on several sets"
+    )
     parser = TrainingParser("ptsn", __doc__, data_help, presets=(*PRESETS, "starter"))
 
     fixed = partial(parser.flag, "fixed")
@@ -121,6 +126,7 @@ def flags() -> TrainingParser:
         "which words are clustered: the nouns, adjectives and verbs, or all",
     )
     fixed("--augment", bool, (True, False, False, False), "random crops, flips, RandAugment and erasing")
+    fixed("--repeat", counts, None, "with several --data, how often an epoch takes each set's photos [once]")
     fixed("--one-caption", bool, False, "a backbone pass for each caption, as in the paper; use with --batch 50")
     fixed("--reward-end", bool, True, "the reward counts the end token; the paper's does not")
 
@@ -163,9 +169,12 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         raise InputError(f"--backbone {FOUNDATION} is never trained, as a model only names it; give --frozen")
 
     # Read the captions, and find each photo's file.
-    data = args.data or drawn(SCENES_FOLDER, draw_scenes, notice)
-    read_photos = partial(read_older_photo_set if older_run else read_photo_set, data, images=args.images)
+    sets = args.sets or [drawn(SCENES_FOLDER, draw_scenes, notice)]
+    read_photos = partial(read_older_photo_set if older_run else read_photo_set, sets[0], images=args.images)
+    if len(sets) > 1:
+        read_photos = partial(read_photo_sets, sets)
     photos = read_photos(split_seed(args), notice)
+    repeats = dict(zip(by_data_set(photos), args.repeat or [1] * len(sets), strict=True))
     # If another seed gives the same split, no seed has a say in it.
     if args.split_seed is not None and photos == read_photos(args.split_seed + 1, lambda _: None):
         parser.set_aside(["split_seed"], "the data gives its own split")
@@ -202,7 +211,8 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         test = tokenised(usable, "test")
         notice(f"{len(training)} photos to train on, {len(val)} to validate, {len(test)} to test; on {world}")
         checkpoint.decoding = {"beam": args.beam, "word_bonus": args.word_bonus}
-        checkpoint.about = {"data": data.resolve().name, "items": f"{len(training):,} photos", "demo": args.demo}
+        names = " and ".join(path.resolve().name for path in sets)
+        checkpoint.about = {"data": names, "items": f"{len(training):,} photos", "demo": args.demo}
 
         # Pixels come from the files or, with a frozen backbone, features from a cache that is built here.
         read = photo_reader(model, checkpoint.preprocessing["crop"], usable, args, world)
@@ -213,7 +223,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 
         # Cross-entropy, then self-critical training. Each stage leaves its best weights in the model.
         log: list[LogRow] = []
-        for stage in stages(model, vocab, read, training, val, args, world):
+        for stage in stages(model, vocab, read, training, val, repeats, args, world):
             if stage.name == "self-critical":
                 run.save("model-xe.pt", checkpoint.to_dict())
             log = fit(model, stage, run, log)
@@ -300,10 +310,13 @@ def stages(
     read: Reader,
     train: list[Photo],
     val: list[Photo],
+    repeats: dict[str, int],
     args: argparse.Namespace,
     world: World,
 ) -> Iterator[Stage]:
     """Each stage's batches, loss and schedule. The photos' captions must be tokenised."""
+    # The numbers of an epoch's photos. With --repeat, a small set's come several times.
+    numbers = [number for number, photo in enumerate(train) for _ in range(repeats[photo.data_set])]
 
     def augmented(inputs: Tensor) -> Tensor:
         return augment(inputs) if args.augment and not model.config.frozen else inputs
@@ -311,14 +324,19 @@ def stages(
     def validate() -> dict[str, float]:
         if not val:
             return {}
-        captions = describe(model, vocab, read, val, args.beam, world, args.word_bonus)
-        scores = cider([tokenize(caption) for caption in captions], [photo.captions for photo in val])
-        return {"CIDEr_D": float(scores.mean()), "hanging_endings": habits(captions, [])["hanging_endings"]}
+        # Each data set counts the same, and has its own document frequencies.
+        captions = []
+        scores = []
+        for photos in by_data_set(val).values():
+            own = describe(model, vocab, read, photos, args.beam, world, args.word_bonus)
+            scores.append(cider([tokenize(caption) for caption in own], [photo.captions for photo in photos]).mean())
+            captions += own
+        return {"CIDEr_D": fmean(scores), "hanging_endings": habits(captions, [])["hanging_endings"]}
 
     # Stage 1, cross-entropy (equation 4). An item is a photo with all its captions or, as in the paper, with one.
-    items = train
+    items = [train[number] for number in numbers]
     if args.one_caption:
-        items = [replace(photo, captions=(text,)) for photo in train for text in photo.captions]
+        items = [replace(photo, captions=(text,)) for photo in items for text in photo.captions]
 
     def load_captions(chosen: list[int], epoch: int) -> tuple[Tensor, Tensor]:
         batch = [items[i] for i in chosen]
@@ -359,7 +377,8 @@ def stages(
     references = [[vocab.encode(text, rare_words) for text in photo.captions] for photo in train]
     reward = Reward(references, END if args.reward_end else None)
 
-    def load_photos(chosen: list[int], epoch: int) -> tuple[Tensor, list[int]]:
+    def load_photos(places: list[int], epoch: int) -> tuple[Tensor, list[int]]:
+        chosen = [numbers[place] for place in places]
         batch = [train[i] for i in chosen]
         return read(batch, args.epochs + epoch), chosen  # epochs count on, so that the crops are new ones
 
@@ -377,7 +396,7 @@ def stages(
         first,
         name="self-critical",
         unit="photos",
-        items=len(train),
+        items=len(numbers),
         load=load_photos,
         loss=self_critical,
         validate=validate,
@@ -437,6 +456,11 @@ def suit_defaults(
     return args
 
 
+def counts(text: str) -> list[int]:
+    """Reads --repeat for argparse."""
+    return [COUNT(count) for count in text.split(",")]
+
+
 def block_counts(text: str) -> str:
     """Checks --prototypes for argparse."""
     if text != "none":
@@ -464,6 +488,10 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse(argv)
     if args.scst_epochs and args.beam < 2:
         parser.error("self-critical training compares beams, so it needs --beam 2 or more, or --scst-epochs 0")
+    if args.repeat and (len(args.sets) < 2 or len(args.repeat) != len(args.sets)):
+        parser.error("--repeat weighs several data sets; give one number for each --data, such as 1,3")
+    if args.images and len(args.sets) > 1:
+        parser.error("--images serves one --data; with several, put each set's photos beside its captions")
     advice = "Lower --batch and --scst-batch and raise --accumulate, or add --checkpointing."
     return run_in_world(lambda world: train(parser, args, world), args.device, args.precision, advice)
 

@@ -52,6 +52,7 @@ METAVARS = {
     "--patch-size": "N",
     "--views": "N",
     "--prototypes": "N-N-N",
+    "--repeat": "N,N",
 }
 
 
@@ -121,7 +122,7 @@ class TrainingParser(Parser):
         self.preset_is_open = False  # there is --data but no --preset, so an --init file may choose one
         self.typed = ""  # the command line, without the script's name
 
-        self.add_argument("--data", type=Path, metavar="DIR", help=data_help)
+        self.add_argument("--data", dest="sets", action="append", type=Path, metavar="DIR", help=data_help)
         self.add_argument("--out", type=Path, metavar="DIR", help=f"run folder (runs/{kind}, or runs/{kind}-demo)")
         self.add_argument(
             "--preset",
@@ -160,6 +161,10 @@ class TrainingParser(Parser):
 
     def parse(self, argv: list[str] | None) -> argparse.Namespace:
         args = self.parse_args(argv)
+        args.sets = args.sets or []
+        args.data = args.sets[0] if args.sets else None
+        if len(args.sets) > 1 and self.kind == "sgmt":
+            self.error("slides have one --data; join the tables into one, with a site column")
         self.preset_is_open = args.preset is None and args.data is not None
         if args.preset is None:
             args.preset = "paper" if args.data else "demo"
@@ -224,6 +229,8 @@ class TrainingParser(Parser):
         for name, flag in self.flags.items():
             parts[flag.part][name] = UNUSED if name in self.unused else getattr(args, name)
         parts["fixed"]["data"] = data_digest
+        if len(args.sets) > 1:
+            parts["free"]["data"] = [str(path) for path in args.sets]
         if args.initial:
             parts["init"] = args.initial
         return parts

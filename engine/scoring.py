@@ -240,17 +240,17 @@ def as_text(result: Figures, metrics: list[str]) -> str:
     if "statements" in result:
         blocks.append(truth_lines(result))
     if "by_group" in result:
-        blocks.append(_table("group", result["by_group"]))
+        blocks.append(table_lines("group", result["by_group"]))
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
 def truth_lines(result: Figures) -> list[str]:
     """The shares of captions with nothing false, and the table of `statements`."""
     lines = [f"{name:<16}  {_number(result[name])}" for name in ("nothing_false", "ok_nothing_false")]
-    return lines + _table("statements", result["statements"])
+    return lines + table_lines("statements", result["statements"])
 
 
-def _table(title: str, rows: dict[str, Figures]) -> list[str]:
+def table_lines(title: str, rows: dict[str, Figures]) -> list[str]:
     lines = [[title, *next(iter(rows.values()), {})]]
     for name, row in rows.items():
         lines.append(

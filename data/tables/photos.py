@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ class Photo(Row):
 
     path: Path
     split: str  # empty until it is chosen
+    data_set: str = ""  # its name, where a run has several
 
 
 def read_photo_set(
@@ -41,6 +42,39 @@ def read_photo_set(
     refuse_divided_patients(photos)
     split = split_rows(photos, seed, notice)
     return [in_nfc(replace(photo, split=split[photo.id], patient=photo.patient or photo.case)) for photo in photos]
+
+
+def read_photo_sets(paths: Sequence[Path], seed: int, notice: Callable[[str], None]) -> list[Photo]:
+    """Several data sets as one. Each keeps the split that it has alone, and its ids begin with its folder's name."""
+    by_name: dict[str, Path] = {}
+    for path in paths:
+        name = _photo_root(path).resolve().name
+        if name in by_name:
+            raise InputError(f"{by_name[name]} and {path} both lie in a folder called {name}; rename or drop one")
+        by_name[name] = path
+
+    photos = []
+    for name, path in by_name.items():
+        photos += [replace(one, id=f"{name}/{one.id}", data_set=name) for one in read_photo_set(path, seed, notice)]
+
+    # Sets overlap, as Flickr30k holds Flickr8k. What one set holds out, no other may teach.
+    photos = link_patients(photos, {photo.id: [[str(photo.path)]] for photo in photos})
+    held_out_by = defaultdict(set)
+    for photo in photos:
+        if photo.split != "train":
+            held_out_by[photo.patient_key].add(photo.data_set)
+    leaks = {one.id for one in photos if one.split == "train" and held_out_by[one.patient_key] - {one.data_set}}
+    if leaks:
+        notice(f"{len(leaks)} training photos are left out, as another set holds them out ({examples(sorted(leaks))})")
+    return [photo for photo in photos if photo.id not in leaks]
+
+
+def by_data_set(photos: Sequence[Photo]) -> dict[str, list[Photo]]:
+    """In the order of the photos."""
+    sets = defaultdict(list)
+    for photo in photos:
+        sets[photo.data_set].append(photo)
+    return dict(sets)
 
 
 def locate_photos(

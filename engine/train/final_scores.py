@@ -18,7 +18,7 @@ from plaincap.data.images import open_image
 from plaincap.data.patients import copies_in_test, site_of
 from plaincap.data.split import split_hash
 from plaincap.data.statements import in_one_line
-from plaincap.data.tables.photos import Photo
+from plaincap.data.tables.photos import Photo, by_data_set
 from plaincap.data.tables.table import Row
 from plaincap.metrics.baselines import (
     COMMONEST_OF_SUBTYPE,
@@ -33,6 +33,7 @@ from plaincap.metrics.baselines import (
 )
 from plaincap.metrics.clinical import FAILED, Prediction, stated_scores
 from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, is_trusted, reader_accuracy, stated
+from plaincap.metrics.scores import evaluate
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.checkpoint import read_checkpoint
 from plaincap.nets.whole import SlideClassifier
@@ -46,7 +47,7 @@ from ..infer.uncertainty import judge
 from ..infer.whole import Describer
 from ..pages.html import mosaic, shortened
 from ..pages.report import SHOWN_CASES, SHOWN_CHARACTERS, LogRow, Show, caveats, training_report
-from ..scoring import Figures, Item, Scorecard, format_scoreboard, score, truth_lines, unit_of
+from ..scoring import Figures, Item, Scorecard, format_scoreboard, score, table_lines, truth_lines, unit_of
 from .evaluate import Evaluator, UnreadablePart, is_right
 from .run_folder import Run
 from .slide_data import TrainingSlide
@@ -277,7 +278,8 @@ def report_photos(
     for name, photo in test.items():
         caption = systems[MODEL].get(name)
         items.append(Item(photo, photo.captions, caption, Prediction(None), photo.patient))
-        entry = {"image_id": name if photo.coco_id is None else photo.coco_id, "caption": caption or ""}
+        has_coco_id = photo.coco_id is not None and not photo.data_set  # two sets may use one number
+        entry = {"image_id": photo.coco_id if has_coco_id else name, "caption": caption or ""}
         predictions.append(entry | {"status": "error"} if name in failed else entry)
 
     card = Scorecard()
@@ -289,6 +291,15 @@ def report_photos(
         card = score(items, are_slides=False, others=others | fixed_captions(training, len(test)), training=training)
     card.figures |= _about_the_split(photos, {photo.id: photo.split for photo in photos}, failed)
 
+    # Only a set's own scores compare with published ones.
+    by_set = {}
+    for data_set, own in by_data_set(list(test.values())).items():
+        if data_set:
+            captions = [systems[MODEL].get(photo.id, "") for photo in own]
+            by_set[data_set] = {"photos": len(own), **evaluate(captions, [photo.captions for photo in own]).corpus}
+    if by_set:
+        card.figures["by_set"] = by_set
+
     def show(name: str) -> Image.Image | None:
         return None if name in failed else open_image(test[name].path)
 
@@ -297,6 +308,8 @@ def report_photos(
     if test:
         print_examples(items)
         print(format_scoreboard(card.figures["systems"]))
+        if by_set:
+            print("\n".join(table_lines("data set", by_set)))
         warn_if_blind(
             card.figures, len(test), "train on more photos or for more --epochs, or begin with --init starter"
         )

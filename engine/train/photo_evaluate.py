@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plaincap.data.patients import patient_of
-from plaincap.data.tables.photos import Photo
+from plaincap.data.tables.photos import Photo, by_data_set
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.baselines import typical
 from plaincap.metrics.cider import cider
@@ -49,32 +49,37 @@ def calibrate(
 ) -> None:
     """Learn what training photos look like, and set the limits of `ok` on the validation photos.
 
-    The photos' captions must be tokenised.
+    The photos' captions must be tokenised. With several data sets, the limits must hold for each.
     """
     model = checkpoint.model
     assert isinstance(model, PTSN)
     vocab = Vocab(**checkpoint.vocabulary)
     decoding = checkpoint.decoding
 
-    sample = train[:: math.ceil(len(train) / TYPICAL_PHOTOS)]
+    # Each set has an equal say in what is familiar, as far as its photos go.
+    training = by_data_set(train)
+    most = TYPICAL_PHOTOS // len(training)
+    sample = [photo for own in training.values() for photo in own[:: math.ceil(len(own) / most)]]
     uncertainty = Uncertainty.of_features(_features(model, read, sample, world))
-    held_out = val or sample
 
     def measure(mine: Sequence[Photo]) -> Iterator[_Measured]:
         for reading in _readings(model, read, mine, decoding["beam"], world, decoding["word_bonus"]):
             caption = tokenize(vocab.decode(reading.tokens))
             yield _Measured(caption, reading.confidence, uncertainty.distance(reading.features))
 
-    measured = world.share(measure, held_out)
-    right = are_right([one.caption for one in measured], held_out, train)
-    uncertainty.farthest = farthest_familiar([one.distance for one in measured])
-    uncertainty.threshold = cautious_threshold([one.confidence for one in measured], right, caution)
+    for name, held_out in by_data_set(val or sample).items():
+        measured = world.share(measure, held_out)
+        right = are_right([one.caption for one in measured], held_out, training.get(name, train))
+        farthest = farthest_familiar([one.distance for one in measured])
+        threshold = cautious_threshold([one.confidence for one in measured], right, caution)
+        uncertainty.farthest = max(uncertainty.farthest, farthest)
+        uncertainty.threshold = max(uncertainty.threshold, threshold)
 
-    # A caption that ignores the photo beats another such half of the time, or more if it is that many photos' own.
-    uses = Counter(text for photo in held_out for text in set(photo.captions))
-    chance = max(0.5, max(uses.values()) / len(held_out))
-    patients = [patient_of(photo) for photo in held_out]
-    require_proof(uncertainty, patient_shares(right, patients) if val else [], chance)
+        # A caption that ignores the photo beats another such half of the time, or more if it is that many photos' own.
+        uses = Counter(text for photo in held_out for text in set(photo.captions))
+        chance = max(0.5, max(uses.values()) / len(held_out))
+        patients = [patient_of(photo) for photo in held_out]
+        require_proof(uncertainty, patient_shares(right, patients) if val else [], chance)
     checkpoint.doubt = vars(uncertainty)
 
 

@@ -74,7 +74,10 @@ class Fingerprint:
 
     @classmethod
     def of_photos(cls, photos: Sequence[Photo]) -> "Fingerprint":
-        labels = {photo.id: (photo.captions, photo.split) for photo in photos}
+        labels: dict[str, tuple[object, ...]] = {photo.id: (photo.captions, photo.split) for photo in photos}
+        for photo in photos:
+            if photo.data_set:  # its name is part of the ids
+                labels[photo.id] += (photo.data_set,)
         files = {photo.id: [str(photo.path)] for photo in photos}
         whole = digest([content_digest([photo.path for photo in photos]), list(labels.values())])
         return cls(whole, labels, files)
