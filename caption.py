@@ -28,8 +28,8 @@ from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.files import write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
 from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, distinct, inputs_in
-from plaincap.engine.infer.geojson import geojson_file, refuse_users_annotations
 from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
+from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
 from plaincap.engine.infer.results import WRITERS, output_format, provenance
 from plaincap.engine.migrate import settings_of_format_1
 from plaincap.engine.pages.evidence import EvidenceReport

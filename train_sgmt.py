@@ -77,21 +77,19 @@ from plaincap.engine.train.slide_setup import (
     DECODER_WINDOW,
     LONG_TEXT,
     Study,
+    catalogue_for,
+    continued_classifier,
     continued_decoder,
     decoder_texts,
     diagnosis_rule,
+    held_out_folds,
     load_backbone,
     plan_study,
-)
-from plaincap.engine.train.whole_checks import check_statements
-from plaincap.engine.train.whole_decoder import finish_scorer, label_slides, new_whole_decoder, whole_decoder_loss
-from plaincap.engine.train.whole_setup import (
-    catalogue_for,
-    continued_classifier,
-    held_out_folds,
     rule_for_scoring,
     statements_to_learn,
 )
+from plaincap.engine.train.whole_checks import check_statements
+from plaincap.engine.train.whole_decoder import finish_scorer, label_slides, new_whole_decoder, whole_decoder_loss
 from plaincap.nets.backbones import SLIDE_BACKBONES, fold_batch_norm
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, load_checkpoint
 from plaincap.nets.encoders import FOUNDATION

@@ -37,9 +37,8 @@ from ..devices import World
 from ..flags import COUNT, MPP, REAL, SEED, WHOLE
 from ..pages.evidence import photo_section, slide_evidence
 from ..pages.html import Html
-from .geojson import annotations_by_slide
 from .photos import PHOTOS_A_SEARCH, photo_result, read_photos
-from .regions import Evidence
+from .regions import Evidence, annotations_by_slide
 from .results import Result
 from .uncertainty import (
     Decoded,

@@ -18,8 +18,7 @@ import caption
 import plaincap
 import train_sgmt
 from data.tables.table import Row
-from engine.infer.geojson import outline, regions
-from engine.infer.regions import patch_odds, rival_odds, usual_limits
+from engine.infer.regions import outline, patch_odds, regions, rival_odds, usual_limits
 from engine.train.whole_decoder import label_slides
 from nets.whole import CONFIDENT, Patches
 from nets.whole_decoder import STRONGEST, WholeConfig, WholeSGMT, aggregate
