@@ -19,7 +19,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from plaincap.data.discovery.inputs import NO_CASES, reading_of
+from plaincap.data.discovery.inputs import NO_CASES
 from plaincap.data.discovery.slides import Source, slides_of
 from plaincap.data.errors import InputError
 from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
@@ -27,16 +27,13 @@ from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.files import write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
-from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, distinct, inputs_in
+from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, inputs_at
 from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
 from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
 from plaincap.engine.infer.results import WRITERS, output_format, provenance
 from plaincap.engine.migrate import settings_of_format_1
 from plaincap.engine.pages.evidence import EvidenceReport
 from plaincap.engine.pages.html import refuse_users_page
-from plaincap.nets.checkpoint import names_an_encoder
-
-DESCRIBED_PATHS = 10  # past this many, how each was read is not worth a line
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -107,9 +104,13 @@ def caption(args: argparse.Namespace, world: World) -> int:
     options = replace(Options.of_flags(args), progress=True)
     introduce(model, checkpoints, options, args)
     model.given_of(options)  # a name that the model does not take is refused before anything is written
-    inputs = inputs_at(args.paths, model, options)
+    inputs = inputs_at(args.paths, model.finder(options, notice), model.SUBJECT == "slides")
+    sources = [one for one in inputs if isinstance(one, Source)]
+    are_features = sources and all(one.kind == "features" for one in sources)
+    if args.mpp and are_features and not any(model.scale_of(one, options) for one in sources):
+        notice("not used: --mpp, because these features have no coords in microns")
     if args.geojson:
-        slides = [slide.id for one in inputs if isinstance(one, Source) for slide in slides_of(one)]
+        slides = [slide.id for one in sources for slide in slides_of(one)]
         refuse_users_annotations(args.geojson, slides)
 
     failed = False
@@ -161,27 +162,10 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
         notice(f"not used: {flags}, because this model has no use for that on this device")
     elif args.graphs and args.report:
         notice("not used: --graphs, because --report needs the attention maps")
-    if args.weights and not names_an_encoder(model.checkpoint.model):
+    if args.weights and not model.fetches_an_encoder:
         notice("not used: --weights, because this model holds all of its own")
     if args.geojson and model.SUBJECT == "photos":
         raise InputError("--geojson is for slides, and this model captions photos; leave it out")
-
-
-def inputs_at(paths: Sequence[Path], model: Captioner, options: Options) -> list[Input]:
-    """Say how the paths were read, and return what they hold."""
-    paths = list(dict.fromkeys(paths))
-    found = model.finder(options, notice)(paths)
-    read_as = {str(path): contents.sources for path, contents in zip(paths, found, strict=True)}
-    if len(paths) > DESCRIBED_PATHS:
-        read_as = {f"{len(paths):,} paths": [source for contents in found for source in contents.sources]}
-    for name, sources in read_as.items():
-        if sources and model.SUBJECT == "slides":
-            notice(f"read {name} as {reading_of(sources, name)}")
-
-    inputs = []
-    for path, contents in zip(paths, found, strict=True):
-        inputs += inputs_in(contents, path)
-    return distinct(inputs)
 
 
 def open_output(
@@ -236,7 +220,8 @@ def finished_ids(results: Output | None, inputs: Sequence[Input], geojson: Path 
 def write_regions(folder: Path, name: str, regions: dict[str, str]) -> None:
     """One file for each slide of the input `name`."""
     if not regions:
-        say(f"{name}: no GeoJSON, as its patches' places are unknown; give a slide file, or features with coords")
+        remedy = "give a slide file, or features with coords, and --mpp if those are in microns"
+        say(f"{name}: no GeoJSON, as its patches' places are unknown; {remedy}")
         return
     folder.mkdir(parents=True, exist_ok=True)
     for slide, text in regions.items():

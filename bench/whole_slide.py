@@ -1,15 +1,18 @@
-"""From a slide file to its result with every patch read: ours, the encoder alone, and LazySlide, taking turns.
+"""A slide file with every patch read: caption.py, extract.py, the encoder alone and LazySlide, taking turns.
 
     python -m bench.whole_slide runs/whole/model.pt scan.svs [--repeats 3]
 
 The model's encoder must be one that transformers loads too, such as facebook/dinov2-small, or all of ResNet-18
 (--stages 4). LazySlide (pip install lazyslide) runs the library's copy of it at its own defaults, and stops at the
 features. Each finds its own tissue, so rates are in patches a second. Where the CPU has native bf16 ours uses it for a
-ViT, and is also timed in fp32.
+ViT, and is also timed in fp32. extract.py's time includes loading its encoder and writing its file.
 """
 
 import argparse
+import io
+import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import lazyslide
@@ -19,6 +22,7 @@ from torchvision.transforms import v2
 from transformers import AutoModel
 
 import plaincap
+from plaincap import extract
 from plaincap.nets.whole import SlideClassifier
 
 from .timing import Contender, Row, measure
@@ -57,6 +61,12 @@ def peer(slide: Path, model: SlideClassifier, size: int, mpp: float) -> Callable
     return work
 
 
+def extracted(slide: Path, weights: str, size: int, mpp: float) -> None:
+    with tempfile.TemporaryDirectory() as out, redirect_stdout(None), redirect_stderr(io.StringIO()):
+        flags = ["--weights", weights, "--out", out, "--patch-size", str(size), "--mpp", str(mpp), "--device", "cpu"]
+        assert extract.main([str(slide), *flags]) == 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
@@ -86,16 +96,19 @@ def main() -> None:
         "the encoder alone": Contender(encoder_alone, patches),
         "LazySlide": Contender(theirs, theirs()),
     }
+    if model.config.encoder:
+        weights = model.config.encoder["source"]
+        contenders["extract.py"] = Contender(lambda: extracted(args.slide, weights, size, mpp), patches)
     if model.config.encoder and ours.world.encoder_dtype != torch.float32:
         in_fp32 = plaincap.load(args.checkpoint, device="cpu", precision="fp32")
         contenders["ours in fp32"] = Contender(lambda: in_fp32.caption(args.slide), patches)
 
-    print("| Contender | Patches | A second, median | Range | Our rate over it |\n|---|---|---|---|---|")
+    print("| Contender | Patches | A second, median | Range | Our rate over it | Added MB |\n|---|---|---|---|---|---|")
     for result in measure(Row("whole slide", "patches", contenders), args.repeats, ours.world):
         name = result["contender"]
         low, high = result["range"]
         rates = f"{result['median']:.3g} | {low:.3g} to {high:.3g} | {result['ours_over_this']:.2f}"
-        print(f"| {name} | {contenders[name].units} | {rates} |")
+        print(f"| {name} | {contenders[name].units} | {rates} | {result['peak_mb']:.0f} |")
 
 
 if __name__ == "__main__":

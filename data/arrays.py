@@ -97,6 +97,11 @@ def memory_bag(value: object, id: str, size: int, mpp: float, input_mpp: float |
     return MemoryPatches(id, patch[None], size, zoom)
 
 
+def is_picture(value: object) -> bool:
+    """Whether it is a PIL image or uint8 pixels, and so no bag of features."""
+    return isinstance(value, Image.Image) or "uint8" in str(getattr(value, "dtype", ""))
+
+
 def memory_photo(value: object, size: int, crop: str, id: str = "the photo") -> np.ndarray:
     """uint8 [size, size, 3]: what `read_photo` gives for the same picture saved as PNG.
 

@@ -8,7 +8,7 @@ import os
 from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -20,15 +20,26 @@ from PIL import Image, ImageDraw
 
 from .discovery.slides import KINDS, Source
 from .errors import INPUT_ERRORS, InputError
-from .features import check_width, feature_shape, read_coords, read_features, usual_step
+from .features import (
+    UNKNOWN_ENCODING,
+    Encoding,
+    Header,
+    check_width,
+    feature_shape,
+    read_coords,
+    read_features,
+    read_header,
+    usual_step,
+)
 from .images import fit_patch, image_size, open_image, patch_boxes
 from .scans import open_scan
-from .tiling import SAME_SCALE, Slide
+from .tiling import SAME_SCALE, SLIDE_SUFFIXES, Slide
 
 Patch = np.ndarray | str  # pixels [S, S, 3], features [width] or [views, width], or why it cannot be read
 Reader = Callable[[list[int]], list[Patch] | np.ndarray]  # features that are all readable may come as one array
 
 DEFAULT_SIZE = 300  # pixels; PatchGastricADC22's patches
+PICTURE_SIDE = 224  # pixels of a patch that is only shown
 MAP_SIDE = 1000  # pixels on the longer side of a feature file's overview
 OVERVIEW_SIDE = 600  # pixels, for each slide in a case's overview
 OVERVIEW_MARGIN = 30  # beside each, and above it for its name
@@ -61,8 +72,16 @@ class Bag:
         """`read`, for many calls in a row: a bag may keep its file open meanwhile."""
         yield self.read
 
+    def pictures(self, patches: list[int]) -> list[Patch]:
+        """`read`, but where it can, a bag of features gives the pixels that they were made from."""
+        return self.read(patches)
+
     def file_of(self, patch: int) -> str | None:
         """The name of the file that holds this patch."""
+        return None
+
+    def assumed_mpp(self) -> float | None:
+        """The microns per pixel that the user gave, if the file needs them for lack of its own."""
         return None
 
     def grid(self) -> Grid | None:
@@ -82,22 +101,29 @@ class Bag:
         return None
 
 
-def open_bag(source: Source, size: int, mpp: float, input_mpp: float | None, features: int = 0) -> Bag:
+def open_bag(
+    source: Source,
+    size: int,
+    mpp: float,
+    input_mpp: float | None,
+    features: int = 0,
+    encoding: Encoding = UNKNOWN_ENCODING,
+) -> Bag:
     """A slide's or a case's bag, for a model of patches `size` pixels wide at `mpp`, or of features `features` wide.
 
-    `input_mpp` is the scale of the files, where they record none.
+    `input_mpp` is the scale of the files, where they record none. `encoding` is how the model's features are made.
+    A model that knows its encoder's very weights takes both pixels and features.
     """
     has_features = source.kind == "features"
-    wants_features = bool(features)
-    if has_features != wants_features:
+    if has_features != bool(features) and not encoding.sha256:
         return Refused(source.id, wrong_kind(source.id, KINDS[source.kind], features))
     if source.slides:
-        slides = [open_bag(slide, size, mpp, input_mpp, features) for slide in source.slides]
+        slides = [open_bag(slide, size, mpp, input_mpp, features, encoding) for slide in source.slides]
         return CaseBag(source.id, slides, source.missing)
     if source.kind != "patches" and os.path.islink(source.files[0]) and not os.path.exists(source.files[0]):
         return Refused(source.id, f"{source.files[0]}: a link that leads nowhere; mend or remove it")
     if has_features:
-        return FeatureFile(source.id, source.files[0], features)
+        return FeatureFile(source.id, source.files[0], features, encoding, input_mpp)
     if source.kind == "slide":
         return SlideFile(source.id, source.files[0], size, mpp, input_mpp)
     return PatchFiles(source.id, source.files, size, patch_zoom(mpp, input_mpp))
@@ -132,7 +158,7 @@ def patch_zoom(mpp: float, input_mpp: float | None) -> float:
 def pixels_of(bag: Bag, patches: list[int]) -> dict[int, np.ndarray]:
     """Number -> pixels, for those of the patches that can be shown: not features, and not unreadable."""
     shown = {}
-    for number, patch in zip(patches, bag.read(patches), strict=True):
+    for number, patch in zip(patches, bag.pictures(patches), strict=True):
         if isinstance(patch, np.ndarray) and patch.ndim == 3:
             shown[number] = patch
     return shown
@@ -324,19 +350,40 @@ class SlideFile(TiledSlide):
     def file_of(self, patch: int) -> str:
         return os.path.basename(self.path)
 
+    def assumed_mpp(self) -> float | None:
+        if self.fallback_mpp is None:
+            return None
+        with suppress(*INPUT_ERRORS), self.open() as slide:  # reading it says why
+            if slide.file_mpp:
+                return None
+        return self.fallback_mpp
+
+
+class _ScanAtHand(NamedTuple):
+    path: str
+    mpp: float | None  # of level 0, if it records that
+    corner: tuple[int, int]  # see Grid.origin
+
 
 @dataclass
 class FeatureFile(Bag):
-    """One row of features for each patch, computed elsewhere."""
+    """One row of features for each patch. Its slide file, if that is at hand, gives the pictures."""
 
     path: str
-    width: int  # of the model's features
+    width: int  # of the model's features; 0 for a model of pixels, which goes by `encoding` alone
+    encoding: Encoding = UNKNOWN_ENCODING  # the model's
+    fallback_mpp: float | None = None  # the slide's, for coords in microns
     has_pixels = False
 
     def __len__(self) -> int:
-        count, width = feature_shape(self.path)
-        check_width(width, self.width, self.path)
-        return count
+        header = read_header(self.path)
+        if header.encoding.differs_from(self.encoding) or not (self.width or header.encoding.sha256):
+            raise InputError(
+                f"{self.path}: features by {header.encoding}, but the model's are by {self.encoding}; "
+                f"extract them again in the model's way{' with extract.py' if self.encoding.sha256 else ''}"
+            )
+        check_width(header.width, self.width or header.width, self.path)
+        return header.patches
 
     def read(self, patches: list[int]) -> list[Patch]:
         return list(read_features(self.path, np.array(patches)))
@@ -348,17 +395,78 @@ class FeatureFile(Bag):
     def file_of(self, patch: int) -> str:
         return os.path.basename(self.path)
 
+    @cached_property
+    def header(self) -> Header:
+        return read_header(self.path)
+
+    def assumed_mpp(self) -> float | None:
+        with suppress(*INPUT_ERRORS):  # reading it says why
+            if self.fallback_mpp and self.header.in_microns:
+                return self.fallback_mpp
+        return None
+
+    def warnings(self) -> list[str]:
+        return list(self.header.warnings)
+
+    def notes(self) -> list[str]:
+        header = self.header
+        if header.in_microns and not self._level0_mpp:
+            return ["its coords are in microns, so it has no places in pixels; give the slide's --mpp"]
+        return list(header.notes)
+
+    @cached_property
+    def _scan(self) -> _ScanAtHand | None:
+        """The slide file that extract.py read, or one of this file's name beside it, if it is the same size."""
+        header = self.header
+        stem = os.path.splitext(self.path)[0]
+        recorded = list(header.origin["slides"].values()) if header.origin and header.slide_size else []
+        beside = [os.path.join(os.path.dirname(self.path), os.path.basename(path)) for path in recorded]
+        for path in filter(os.path.isfile, [*recorded, *beside, *(stem + suffix for suffix in SLIDE_SUFFIXES)]):
+            with suppress(*INPUT_ERRORS), SlideFile(self.id, path, PICTURE_SIDE, 1.0, 1.0).open() as slide:
+                if header.slide_size in (None, tuple(slide.dimensions)):
+                    return _ScanAtHand(path, slide.file_mpp, slide.origin)
+        return None
+
+    @property
+    def _level0_mpp(self) -> float | None:
+        return (self._scan.mpp if self._scan else None) or self.fallback_mpp
+
     def grid(self) -> Grid | None:
         places = read_coords(self.path)
-        return None if places is None else Grid(places, usual_step(places))
+        header = self.header
+        unit = self._level0_mpp if header.in_microns else 1.0  # a pixel, in the unit of the coords
+        if places is None or unit is None:
+            return None
+        places = (places / unit).round().astype(np.int64)
+        span = round(header.span / unit) if header.span else usual_step(places)
+
+        # Only our own files record the corner of the scanned area. For others, the slide file knows it.
+        scan = None if header.corner else self._scan
+        return Grid(places, span, header.corner or (scan.corner if scan else (0, 0)))
+
+    def _slide(self) -> SlideFile | None:
+        """The slide file, cut at this file's places."""
+        scan = self._scan
+        grid = self.grid() if scan else None
+        if scan is None or grid is None:
+            return None
+        mpp = scan.mpp or 1.0  # only the ratio of the two scales counts
+        slide = SlideFile(self.id, scan.path, PICTURE_SIDE, mpp * grid.span / PICTURE_SIDE, mpp)
+        slide.places = grid.places
+        return slide
+
+    def pictures(self, patches: list[int]) -> list[Patch]:
+        return (self._slide() or self).read(patches)
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
-        """The file's `coords` as grey squares."""
-        grid = self.grid()
-        if grid is None:
+        """The slide or, without it, the file's `coords` as grey squares."""
+        if slide := self._slide():
+            return slide.overview(patches)
+        coords = read_coords(self.path)
+        if coords is None:
             return None
-        places = grid.places - grid.places.min(axis=0)
-        span = grid.span
+        places = coords - coords.min(axis=0)
+        span = self.header.span or usual_step(places)
         boxes = np.hstack([places, places + span]) * MAP_SIDE / (places.max() + span)
 
         right, bottom = boxes[:, 2:].max(axis=0)
@@ -448,6 +556,12 @@ class CaseBag(Bag):
             read += self.readable[index].read(numbers)
         return read
 
+    def pictures(self, patches: list[int]) -> list[Patch]:
+        return [one for index, numbers in self._by_slide(patches) for one in self.readable[index].pictures(numbers)]
+
+    def assumed_mpp(self) -> float | None:
+        return next(filter(None, (slide.assumed_mpp() for slide in self.slides)), None)
+
     @contextmanager
     def reader(self) -> Iterator[Reader]:
         with ExitStack() as open_slides:
@@ -535,6 +649,9 @@ class Cached(Bag):
         rows = self.rows([self.first_row + i for i in patches])
         broken = np.isnan(rows[:, 0, 0])
         return [self._why_unreadable(i) if bad else row for i, row, bad in zip(patches, rows, broken, strict=True)]
+
+    def pictures(self, patches: list[int]) -> list[Patch]:
+        return self.pixels.read(patches)
 
     def grid(self) -> Grid | None:
         return self.pixels.grid()

@@ -48,7 +48,7 @@ def load(
     world = World(chosen, pick_dtype(precision, chosen), encoder_dtype=pick_encoder_dtype(precision))
     local = None if weights is None else os.fspath(weights)
     model = open_captioner([checkpoint_file(Path(one).expanduser()) for one in named], world, local)
-    if local and not names_an_encoder(model.checkpoint.model):
+    if local and not model.fetches_an_encoder:
         raise InputError("this model holds all of its weights, so it has no use for `weights`; leave that out")
     return model
 
@@ -78,7 +78,7 @@ def open_captioner(paths: Sequence[Path], world: World, weights: str | None = No
                 pack_linears(checkpoint.model.backbone, world.encoder_dtype)
             pack_linears(checkpoint.model)
     if checkpoints[0].kind == "sgmt":
-        return SlideCaptioner(checkpoints, world)
+        return SlideCaptioner(checkpoints, world, weights)
     return PhotoCaptioner(checkpoints, world)
 
 

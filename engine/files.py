@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:
             if target.exists():
                 shutil.copymode(target, partial)
             write(file)
@@ -36,6 +37,17 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
         raise OSError(f"{path}: not saved ({cause}). What was there is kept; mend that and run again") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(paths: Iterable[Path]) -> None:
+    """Those that a kill left behind in `write_whole` of these paths."""
+    names_in = defaultdict(set)
+    for path in paths:
+        names_in[path.parent].add(path.name)
+    for folder, names in names_in.items():
+        for partial in folder.glob(".*.partial"):
+            if partial.name[1:].rsplit(".", 2)[0] in names:
+                partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

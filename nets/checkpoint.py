@@ -38,6 +38,7 @@ class Checkpoint:
     vocabulary      the arguments of data.vocab.Vocab: `words` by id, and `written`
     preprocessing   `size`: the side of a patch or photo, in pixels
                     for slides, `mpp`: microns per pixel; `views`: how many of a patch's 8 orientations are drawn from
+                    for feature files that say how they were made, `encoding`: the fields of data.features.Encoding
                     for photos, `crop`: "centre" or "whole"
     decoding        for slides, `patches` in a vote, `votes`, `pool`, `beam` and `seed`
                     for photos, `beam`, and `word_bonus`, which is 0 if absent

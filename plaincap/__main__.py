@@ -7,6 +7,7 @@ COMMANDS = {
     "train_sgmt": "train the pathology slide captioner",
     "train_ptsn": "train the photo captioner",
     "caption": "caption slides or photos with a trained model",
+    "extract": "encode slides into feature files",
     "score": "score predictions against references",
 }
 USAGE = "usage: plaincap COMMAND [--help]\n" + "".join(f"\n  {name:12}{text}" for name, text in COMMANDS.items())

@@ -18,21 +18,25 @@ import numpy as np
 import torch
 from PIL import Image
 
-from plaincap.data.arrays import memory_bag, memory_photo, snapshot
-from plaincap.data.bags import Bag, Refused, SlideFile, bags_in, open_bag
+from plaincap.data.arrays import is_picture, memory_bag, memory_photo, snapshot
+from plaincap.data.bags import Bag, Refused, open_bag
 from plaincap.data.discovery.ids import slide_name
-from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos
+from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos, reading_of
 from plaincap.data.discovery.slides import Contents, Source, slides_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
+from plaincap.data.features import Encoding, encoding_of
 from plaincap.data.images import read_photo
 from plaincap.data.tables.table import Given
 from plaincap.data.vocab import END, Vocab
-from plaincap.nets.checkpoint import Checkpoint, SlideModel
+from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
+from plaincap.nets.encoders import NamedEncoder
+from plaincap.nets.packed import pack_linears
 from plaincap.nets.ptsn import PTSN
+from plaincap.nets.sgmt import PatchModel
 from plaincap.nets.whole import SlideClassifier
 from plaincap.nets.whole_decoder import WholeSGMT
 
-from ..console import Progress
+from ..console import Progress, notice
 from ..devices import World
 from ..flags import COUNT, MPP, REAL, SEED, WHOLE
 from ..pages.evidence import photo_section, slide_evidence
@@ -60,6 +64,8 @@ LIMITS = {
     "mpp": MPP,
     "word_bonus": REAL,
 }
+
+DESCRIBED_PATHS = 10  # past this many, how each was read is not worth a line
 
 T = TypeVar("T")
 EMPTY_PATH = "the path is empty; name a file or a folder"  # which Path would take for the working folder
@@ -167,10 +173,15 @@ class Captioner(ABC):
     SUBJECT: str  # "slides" or "photos"
     OPTIONS: tuple[str, ...] = ("beam", "n_best", "batch", "progress")  # the fields of Options that apply
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], world: World) -> None:
+    def __init__(self, checkpoints: Sequence[Checkpoint], world: World, weights: str | None = None) -> None:
         self.checkpoints = list(checkpoints)  # several form an ensemble
         self.checkpoint = checkpoints[0]
         self.world = world
+        self.weights = weights  # a local copy of its foundation encoder
+
+    @property
+    def fetches_an_encoder(self) -> bool:
+        return names_an_encoder(self.checkpoint.model)
 
     def __repr__(self) -> str:
         about = self.checkpoint.about
@@ -329,6 +340,23 @@ def inputs_in(contents: Contents, path: Path) -> list[Input]:
     return [*contents.sources, *(Unfound(name, why) for name, why in contents.lost.items())]
 
 
+def inputs_at(paths: Sequence[Path], find: Finder, are_slides: bool) -> list[Input]:
+    """For a script: what its paths hold. It says how slides were read."""
+    paths = list(dict.fromkeys(paths))
+    found = find(paths)
+    read_as = {str(path): contents.sources for path, contents in zip(paths, found, strict=True)}
+    if len(paths) > DESCRIBED_PATHS:
+        read_as = {f"{len(paths):,} paths": [source for contents in found for source in contents.sources]}
+    for name, sources in read_as.items():
+        if sources and are_slides:
+            notice(f"read {name} as {reading_of(sources, name)}")
+
+    inputs = []
+    for path, contents in zip(paths, found, strict=True):
+        inputs += inputs_in(contents, path)
+    return distinct(inputs)
+
+
 class _Described(NamedTuple):
     """A slide's result, with what its pictures are made from."""
 
@@ -338,12 +366,13 @@ class _Described(NamedTuple):
     votes: Sequence[tuple[str, float]] = ()  # each caption with its share
 
 
-def _records_its_scale(scan: SlideFile) -> bool:
-    try:
-        with scan.open() as slide:
-            return bool(slide.file_mpp)
-    except INPUT_ERRORS:  # captioning it says why
-        return False
+def attach_encoder(model: PatchModel, encoder: NamedEncoder, world: World, weights: str | None = None) -> None:
+    """Let a model of features take pixels too, for inference."""
+    model.backbone = encoder.load(weights).to(world.device)
+    model.intake = encoder.intake().to(world.device)
+    model.takes_pixels = True
+    if world.plain_cpu:
+        pack_linears(model.backbone, world.encoder_dtype)
 
 
 class SlideCaptioner(Captioner):
@@ -355,6 +384,14 @@ class SlideCaptioner(Captioner):
         assert isinstance(self.checkpoint.model, SlideModel)
         return self.checkpoint.model
 
+    @property
+    def encoding(self) -> Encoding:
+        return encoding_of(getattr(self.model.config, "encoder", None), self.checkpoint.preprocessing)
+
+    @property
+    def fetches_an_encoder(self) -> bool:
+        return bool(self.encoding.sha256)
+
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
         size = self.checkpoint.preprocessing["size"]
         cases = os.path.expanduser(options.cases) if options.cases else None
@@ -365,8 +402,6 @@ class SlideCaptioner(Captioner):
 
     def unused(self, options: Options) -> list[str]:
         names = super().unused(options)
-        if self.model.config.features and options.mpp is not None:  # features have no scale
-            names.append("mpp")
         if isinstance(self.model, WholeSGMT):
             names += [name for name in options.changed() if name in ("votes", "pool")]
         if isinstance(self.model, SlideClassifier):
@@ -400,10 +435,7 @@ class SlideCaptioner(Captioner):
     def scale_of(self, source: Source, options: Options) -> float | None:
         if source.kind == "patches":
             return options.mpp or self.checkpoint.preprocessing["mpp"]
-        if options.mpp is None:
-            return None
-        scans = [bag for bag in bags_in(self._bag(source, options)) if isinstance(bag, SlideFile)]
-        return None if all(_records_its_scale(scan) for scan in scans) else options.mpp
+        return self._open(source, options).assumed_mpp()
 
     def outcomes(
         self, inputs: Iterable[Input], options: Options, evidence: bool = False, geojson: bool = False
@@ -458,15 +490,26 @@ class SlideCaptioner(Captioner):
             yield _Described(result, slide.bag, slide.evidence, votes)
 
     def _bag(self, one: Input, options: Options) -> Bag:
+        """A model of features fetches their encoder when it first meets pixels, so that features need no download."""
+        bag = self._open(one, options)
+        encoding = self.encoding
+        if bag.has_pixels and not isinstance(bag, Refused) and not self.model.takes_pixels:
+            assert encoding.encoder and encoding.sha256 and encoding.config
+            encoder = NamedEncoder(encoding.encoder, encoding.sha256, encoding.config)
+            attach_encoder(self.model, encoder, self.world, self.weights)
+        return bag
+
+    def _open(self, one: Input, options: Options) -> Bag:
         size = self.checkpoint.preprocessing["size"]
         mpp = self.checkpoint.preprocessing["mpp"]
         features = self.model.config.features
         if isinstance(one, Unfound):
             return Refused(one.id, one.why)
         if not isinstance(one, InMemory):
-            return open_bag(one, size, mpp, options.mpp, features)
+            return open_bag(one, size, mpp, options.mpp, features, self.encoding)
         try:
-            return memory_bag(one.value, one.id, size, mpp, options.mpp, features)
+            takes_both = self.fetches_an_encoder and is_picture(one.value)
+            return memory_bag(one.value, one.id, size, mpp, options.mpp, 0 if takes_both else features)
         except INPUT_ERRORS as error:
             return Refused(one.id, str(error))
 

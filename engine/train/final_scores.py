@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from PIL import Image
 
-from plaincap.data.bags import Bag, Cached, pixels_of
+from plaincap.data.bags import Bag, pixels_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.images import open_image
 from plaincap.data.patients import copies_in_test, site_of
@@ -345,9 +345,7 @@ def _patch_limits(evaluator: Evaluator, test: Sequence[TrainingSlide]) -> list[d
 
 
 def _some_patches(bag: Bag) -> Image.Image | None:
-    """Up to nine, evenly spaced, as one picture. Features have none."""
-    if isinstance(bag, Cached):
-        bag = bag.pixels
+    """Up to nine, evenly spaced, as one picture. Features have none, unless their slide file is at hand."""
     try:
         pixels = pixels_of(bag, list(range(0, len(bag), len(bag) // 9 + 1)))
     except INPUT_ERRORS:  # a picture is not worth the report

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from plaincap.data.errors import InputError
+from plaincap.data.features import Encoding, encoding_of
 from plaincap.data.tables.cells import examples
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint
@@ -90,10 +91,14 @@ def follow_init(parser: TrainingParser, args: argparse.Namespace, world: World) 
     return changed(args, initial=asdict(initial), **decided)
 
 
-def check_features(path: Path, features: int) -> None:
+def check_features(path: Path, features: int, encoding: Encoding) -> None:
     """Refuse slides that the SGMT model in `path` cannot read. `features` is their width, or 0 for pixels."""
-    wanted = read_checkpoint(path)["config"]["features"]
-    if features == wanted:
+    saved = read_checkpoint(path)
+    wanted = saved["config"]["features"]
+    own = encoding_of(saved["config"].get("encoder"), saved["preprocessing"])
+    if encoding.differs_from(own):
+        raise InputError(f"{path} takes features by {own}, but these are by {encoding}; give it those, or drop --init")
+    if features == wanted or (own.sha256 and encoding.sha256):
         return
     takes = f"features {wanted} wide" if wanted else "pixels"
     given = f"features {features} wide" if features else "pixels"

@@ -33,6 +33,7 @@ from ..files import (
     locked,
     middle_bytes,
     read_json,
+    remove_partial_files,
     size_of,
     write_json,
     write_text,
@@ -249,9 +250,7 @@ class Run:
         return False
 
     def _open(self, new: bool) -> None:
-        for partial in self.folder.glob(".*.partial"):  # left by a kill
-            if partial.name[1:].rsplit(".", 2)[0] in RUN_FILES:
-                partial.unlink()
+        remove_partial_files(self.folder / name for name in RUN_FILES)
         self.write_json("run.json", self.record)  # first, as it shows the other files to be ours
         if new or not (self.folder / "fingerprint.json").exists():
             self.write("fingerprint.json", json.dumps(self.fingerprint.items()))

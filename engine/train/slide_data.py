@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +17,7 @@ from plaincap.data.bags import Bag, CaseBag, Refused, SlideFile, bags_in, open_b
 from plaincap.data.discovery.slides import KINDS, Source, case_of, find_table, match_table, slides_of
 from plaincap.data.discovery.walk import LARGEST_PATCH
 from plaincap.data.errors import INPUT_ERRORS, InputError, MissingExtra
+from plaincap.data.features import UNKNOWN_ENCODING, Encoding, encoding_of, read_header
 from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, Stream, sample
 from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, subtype_column
@@ -111,20 +114,34 @@ class Cohort:
         """0 unless the slides are features."""
         return usual_size(self.sources.values()) if self.kind == "features" else 0
 
+    def encoding(self) -> Encoding:
+        """How the feature files were made, as far as they say. Files that were made in two ways are refused."""
+        first_with: dict[str, tuple[Encoding, str]] = {}
+        files = [file for source in self.sources.values() for file in source.files if file.lower().endswith(".h5")]
+        for file in files:
+            with suppress(*INPUT_ERRORS):  # reading the slide says why
+                own = read_header(file).encoding
+                first_with.setdefault(str(own), (own, file))
+        for (one, file), (other, other_file) in combinations(first_with.values(), 2):
+            if one.differs_from(other):
+                raise InputError(f"{file} is by {one}, but {other_file} is by {other}; extract all in one way")
+        return max((one for one, _ in first_with.values()), key=lambda one: sum(map(bool, one)), default=Encoding())
+
     def patch_size(self, for_slide_files: int) -> int:
         return usual_size(self.sources.values()) if self.kind == "patches" else for_slide_files
 
-    def bags(self, size: int, mpp: float, features: int) -> list[Bag]:
+    def bags(self, size: int, mpp: float, features: int, encoding: Encoding = UNKNOWN_ENCODING) -> list[Bag]:
         """One for each row, for a model of patches `size` pixels wide at `mpp`, or of `features`."""
         input_mpp = self.slide_mpp if self.kind == "slide" else None
-        return [open_bag(self.sources[row.id], size, mpp, input_mpp, features) for row in self.rows]
+        return [open_bag(self.sources[row.id], size, mpp, input_mpp, features, encoding) for row in self.rows]
 
     def slides(self, setup: Setup, faults: Container[str] = ()) -> list[TrainingSlide]:
         """Those in a run's split, with the tissue that it found in them. `faults` are the ids that have failed."""
         model = setup.checkpoint.model
         assert isinstance(model, SlideModel)
         preprocessing = setup.checkpoint.preprocessing
-        bags = self.bags(preprocessing["size"], preprocessing["mpp"], model.config.features)
+        encoding = encoding_of(getattr(model.config, "encoder", None), preprocessing)
+        bags = self.bags(preprocessing["size"], preprocessing["mpp"], model.config.features, encoding)
         for bag in bags:
             if bag.id in setup.tissue:
                 restore_tissue(bag, setup.tissue[bag.id].long().numpy())

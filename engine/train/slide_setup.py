@@ -72,9 +72,10 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
         refuse_divided_patients(cohort.rows)
         part_of = split_rows(cohort.rows, split_seed(args), notice)
     features = cohort.feature_width()
+    encoding = cohort.encoding()
     encoder = None
     if args.init:
-        check_features(args.init, features)
+        check_features(args.init, features, encoding)
     elif args.backbone == FOUNDATION and not features:
         encoder = NamedEncoder.find(args.weights)
     size = args.patch_size or cohort.patch_size(encoder.size if encoder else SLIDE_FILE_PATCH)
@@ -90,6 +91,12 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
 
     patches = sum(len(slide.bag) for slide in slides if slide.row.id in split)
     preprocessing = {"size": size, "mpp": args.mpp, "views": views_for(args, patches, features)}
+    if any(encoding):  # slide files will be read as these features' were
+        preprocessing |= {
+            "size": encoding.size or size,
+            "mpp": encoding.mpp or args.mpp,
+            "encoding": encoding._asdict(),
+        }
     return Study(cohort.rows, split, tissue_of(slides), preprocessing, features, encoder, begun_in_format_1)
 
 

@@ -10,6 +10,7 @@ from toys import ROOT, same, weights, write_table
 import plaincap
 import train_ptsn
 import train_sgmt
+from data.features import Encoding
 from engine.devices import World
 from engine.train.fine_tune import adapted, check_features, follow_init
 from engine.train.run_folder import open_run
@@ -128,7 +129,7 @@ def test_the_wrong_model_and_the_files_own_folder_are_refused(train, tmp_path, c
     out = shutil.copytree(START.parent, tmp_path / "run")
     assert train("--init", out / "model.pt") == 2 and "holds the --init file" in capsys.readouterr().err
     with pytest.raises(ValueError, match="takes pixels, but these slides are features 7 wide"):
-        check_features(PINNED / "sgmt.pt", 7)
+        check_features(PINNED / "sgmt.pt", 7, Encoding())
 
 
 def test_sgmt_gains_subtypes_and_length_and_keeps_its_scale(adapt_sgmt):
