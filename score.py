@@ -4,7 +4,7 @@ Where both sides have subtypes, the diagnoses are scored too: accuracy, AUROC, c
 
 python score.py runs/sgmt/predictions.json datasets/gastric/captions.csv
 python score.py results.json captions_val2014.json --json
-python score.py new.jsonl datasets/flickr8k --split test --compare old.jsonl
+python score.py new.jsonl datasets/flickr8k --split test --compare old.jsonl --compare peer.json
 python score.py cohort.jsonl diagnoses.csv --intervals --group site --report cohort.html
 """
 
@@ -36,11 +36,10 @@ from plaincap.engine.pairing import (
 )
 from plaincap.engine.scoring import Scorecard, as_text, comparison, score
 from plaincap.metrics.baselines import MODEL
-from plaincap.metrics.clinical import HEADLINE
+from plaincap.metrics.clinical import CLASS_FIGURES, HEADLINE
 
 # The table reader's remarks on what scoring does not need, or names itself when it matters.
 NOISE = re.compile(r": (columns not used: |\d+ slides have no (subtype|case) )")
-CLASS_FIGURES = ("slides", "sensitivity", "specificity")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -52,7 +51,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--split", choices=["train", "val", "test"], help="score all of this part of the references, and no other")
     add("--intervals", action="store_true", help="add 95%% bootstrap intervals")
     add("--per-item", action="store_true", help="add each item's scores")
-    add("--compare", type=Path, metavar="OTHER", help="add a paired comparison with other predictions for these items")
+    add(
+        "--compare",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="OTHER",
+        help="other predictions for these items, to compare in pairs; repeat it for more",
+    )
     add("--group", metavar="COLUMN", help="score slides by this column, such as site, and resample by it")
     add("--seed", type=int, default=0, help="the seed of the bootstrap (default 0)")
     add("--report", type=Path, metavar="FILE.html", help="also write a page like a training run's report")
@@ -96,8 +102,9 @@ def flat(card: Scorecard, with_intervals: bool) -> dict[str, Any]:
         result |= {name: clinical[name] for name in (*HEADLINE, "classes", "confusion", "failed")}
         spans = spans | clinical["intervals"]
         if not with_intervals:
+            kept = ("slides", *CLASS_FIGURES)
             classes = clinical["classes"].items()
-            result["classes"] = {subtype: {name: own[name] for name in CLASS_FIGURES} for subtype, own in classes}
+            result["classes"] = {subtype: {name: own[name] for name in kept} for subtype, own in classes}
     if with_intervals:
         result["intervals"] = spans
     return result
@@ -107,7 +114,7 @@ def write_report(card: Scorecard, compared: dict[str, Any], columns: str | None,
     """`columns` are those that the bootstrap resampled by."""
     about = {"references": args.references.resolve().name, "test_items": len(card.by_item), "resampled_by": columns}
     if compared:
-        about["comparison"] = {"other": str(args.compare), "figures": compared}
+        about["comparisons"] = compared
     text = training_report(f"Scores: {args.predictions}", None, replace(card, figures=card.figures | about))
     args.report.parent.mkdir(parents=True, exist_ok=True)
     write_text(args.report, text)
@@ -123,14 +130,14 @@ def run(args: argparse.Namespace) -> int:
     fields = fields_in(args.predictions)
     references = by_case(load_references(args.references, args.split, args.group, fields), args.predictions)
     ours, amiss = pair_results(args.predictions, references, args.split)
-    theirs = None
-    if args.compare:
-        theirs, also_amiss = pair_results(args.compare, references, args.split)
+    others = {}
+    for path in args.compare:
+        others[path], also_amiss = pair_results(path, references, args.split)
         amiss = amiss or also_amiss
-        unshared = sorted(ours.keys() ^ theirs.keys())
+        unshared = sorted(ours.keys() ^ others[path].keys())
         if unshared:
             raise InputError(
-                f"{args.compare}: a paired comparison needs the items of {args.predictions}, but {some(unshared)} are "
+                f"{path}: a paired comparison needs the items of {args.predictions}, but {some(unshared)} are "
                 "in only one of the two; caption the same inputs with both"
             )
 
@@ -151,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
     are_slides |= any(one.subtype and (args.group or one.lines) for one in scored)
 
     # Say what the bootstrap draws.
-    resamples = args.intervals or args.compare or args.report
+    resamples = bool(args.intervals or args.compare or args.report)
     columns = resampled_by(scored, args.group)
     if resamples:
         notice(resampling_notice(scored, args.group))
@@ -159,7 +166,7 @@ def run(args: argparse.Namespace) -> int:
         notice("not used: --group, because for photos it is for --intervals, --compare and --report")
 
     items = items_of(ours, with_text | with_subtype, args.predictions)
-    card = score(items, are_slides, seed=args.seed, with_intervals=bool(args.intervals or args.report))
+    card = score(items, are_slides, seed=args.seed, with_intervals=resamples)
     if card.with_subtype:
         for line in card.figures["clinical"]["notices"]:
             notice(line)
@@ -169,21 +176,26 @@ def run(args: argparse.Namespace) -> int:
             )
 
     # Add what the flags ask for.
-    result = flat(card, args.intervals)
-    if theirs:
-        other = score(items_of(theirs, with_text | with_subtype, args.compare), are_slides=False, with_intervals=False)
-        result["comparison"] = comparison(card, other, args.seed)
+    result = flat(card, with_intervals=args.intervals or bool(others))
+    compared = {}
+    for path, theirs in others.items():
+        other = score(items_of(theirs, with_text | with_subtype, path), are_slides=False, seed=args.seed)
+        compared[str(path)] = comparison(card, other, args.seed)
         if card.with_subtype and not other.with_subtype:
-            notice(f"{args.compare}: no subtypes in it, so accuracy is not compared")
+            notice(f"{path}: no subtypes in it, so accuracy is not compared")
+    if compared:
+        result["comparisons"] = compared
+    if len(compared) == 1:
+        result["comparison"] = compared[str(args.compare[0])]
     if resamples and columns:
         result["resampled_by"] = columns
     if args.per_item:
         result["items"] = card.by_item
 
     metrics = list(card.text_scores.corpus) if card.text_scores else []
-    print(json.dumps(result) if args.json else as_text(result, metrics))
+    print(json.dumps(result) if args.json else as_text(result, metrics, str(args.predictions)))
     if args.report:
-        write_report(card, result.get("comparison", {}), columns, args)
+        write_report(card, compared, columns, args)
     return 1 if amiss else 0
 
 

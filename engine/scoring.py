@@ -18,6 +18,7 @@ from plaincap.metrics.baselines import (
     habits_given,
 )
 from plaincap.metrics.clinical import (
+    CLASS_FIGURES,
     HEADLINE,
     Prediction,
     called_subtypes,
@@ -129,13 +130,16 @@ def comparison(ours: Scorecard, theirs: Scorecard, seed: int) -> Figures:
     if ours.text_scores and theirs.text_scores:
         units = [item.unit for item in ours.with_text]
         for name, difference in compare(ours.text_scores, theirs.text_scores, seed, units).items():
-            compared[name] = {"other": theirs.text_scores.corpus[name], **difference}
+            span = theirs.figures["systems"][MODEL]["intervals"][name]
+            compared[name] = {"other": theirs.text_scores.corpus[name], "other_interval": span, **difference}
 
     if ours.with_subtype and theirs.with_subtype:
         truth = [item.row.subtype or "" for item in ours.with_subtype]
         first, second = ([item.prediction for item in card.with_subtype] for card in (ours, theirs))
         difference = compare_accuracy(truth, first, second, seed, [item.unit for item in ours.with_subtype])
-        compared["head_accuracy"] = {"other": theirs.figures["clinical"]["head_accuracy"], **difference}
+        clinical = theirs.figures["clinical"]
+        span = clinical["intervals"]["head_accuracy"]
+        compared["head_accuracy"] = {"other": clinical["head_accuracy"], "other_interval": span, **difference}
     return compared
 
 
@@ -224,10 +228,10 @@ def _mean(outcomes: Sequence[bool]) -> float | None:
 # The figures as text
 
 
-def as_text(result: Figures, metrics: list[str]) -> str:
+def as_text(result: Figures, metrics: list[str], name: str) -> str:
     """A table of the items if there is one, a line for each of the captions' `metrics`, then the clinical figures.
 
-    `result` is what score.py --json prints.
+    `result` is what score.py --json prints, for the predictions called `name`.
     """
     blocks = []
     if "items" in result:
@@ -241,6 +245,8 @@ def as_text(result: Figures, metrics: list[str]) -> str:
         blocks.append(truth_lines(result))
     if "by_group" in result:
         blocks.append(table_lines("group", result["by_group"]))
+    if "comparisons" in result:
+        blocks.append(_comparisons(result, name))
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
@@ -280,25 +286,32 @@ def _items(result: Figures, metrics: list[str]) -> list[str]:
 def _figures(result: Figures, names: list[str]) -> list[str]:
     intervals = result.get("intervals", {})
     width = max(len(name) for name in names)
-    lines = []
-    for name in names:
-        line = f"{name:<{width}}  {_number(result[name], intervals.get(name))}"
-        if name in result.get("comparison", {}):
-            comparison = result["comparison"][name]
-            low, high = comparison["interval"]
-            line += f"  other {comparison['other']:.4f}"
-            line += f"  difference {comparison['difference']:+.4f} [{low:+.4f}, {high:+.4f}]"
-            line += f"  p {comparison['p']:.3f}"
-        lines.append(line)
-    return lines
+    return [f"{name:<{width}}  {_number(result[name], intervals.get(name))}" for name in names]
+
+
+def _comparisons(result: Figures, ours: str) -> list[str]:
+    """Each figure, with a line for each system that has it."""
+    comparisons = result["comparisons"]
+    rows = [["", "score and 95% interval", "the first minus this", "p"]]
+    for name in dict.fromkeys(name for figures in comparisons.values() for name in figures):
+        rows.append([name, "", "", ""])
+        rows.append([f"  {printable(ours)}", _number(result[name], result["intervals"][name]), "", ""])
+        for other, figures in comparisons.items():
+            if figure := figures.get(name):
+                low, high = figure["interval"]
+                difference = f"{figure['difference']:+.4f}  [{low:+.4f}, {high:+.4f}]"
+                theirs = _number(figure["other"], figure["other_interval"])
+                rows.append([f"  {printable(other)}", theirs, difference, f"{figure['p']:.3f}"])
+    return [line.rstrip() for line in _aligned(rows)]
 
 
 def _classes(result: Figures) -> list[str]:
-    rows = [["subtype", "slides", "sensitivity", "specificity"]]
-    for subtype, scores in result["classes"].items():
-        sensitivity = _number(scores["sensitivity"], scores.get("sensitivity_interval"))
-        specificity = _number(scores["specificity"], scores.get("specificity_interval"))
-        rows.append([printable(subtype), str(scores["slides"]), sensitivity, specificity])
+    classes = result["classes"]
+    names = [name for name in CLASS_FIGURES if any(scores[name] is not None for scores in classes.values())]
+    rows = [["subtype", "slides", *names]]
+    for subtype, scores in classes.items():
+        cells = [_number(scores[name], scores.get(f"{name}_interval")) for name in names]
+        rows.append([printable(subtype), str(scores["slides"]), *cells])
     return _aligned(rows)
 
 

@@ -5,10 +5,10 @@
 >>> scores["head_accuracy"], scores["classes"]["polyp"]["sensitivity"], scores["auroc"]
 (0.5, 1.0, None)
 
-- A failed prediction is wrong for every class: it lowers its own class's sensitivity and the others' specificity, and
-  ranks worst in AUROC. It has no confidence, so the calibration error leaves it out.
+- A failed prediction is wrong for every class: it is a false negative of its own and a false positive of the others,
+  and ranks worst in AUROC. It has no confidence, so the calibration error leaves it out.
 - A true subtype that the model lacks has a probability of 0. So its sensitivity is 0 and its AUROC one half.
-- A subtype that no slide truly has gets a specificity alone, and is no part of the means over classes.
+- A subtype that no slide truly has has no sensitivity or AUROC, and is no part of the means over classes.
 - A figure that is undefined is None, as are AUROC and specificity where all slides have one subtype.
 """
 
@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -64,6 +64,13 @@ def share(hits: np.ndarray, among: np.ndarray) -> Figure:
         return ratio(sums[:, 0], sums[:, 1])
 
     return Figure(formula, counts[:, 1])
+
+
+def f1(is_called: np.ndarray, is_true: np.ndarray) -> Figure:
+    """The harmonic mean of sensitivity and positive predictive value. Both are [slides] masks."""
+    twice_the_hits = 2.0 * (is_called & is_true)
+    sizes = is_called.astype(float) + is_true
+    return Figure(lambda times: ratio(times @ twice_the_hits, times @ sizes), (is_called | is_true).astype(float))
 
 
 def auroc(scores: np.ndarray, positive: np.ndarray) -> Figure:
@@ -136,6 +143,8 @@ FAILED = "(failed)"  # the confusion matrix's label for a failed prediction
 ROUNDING = 1e-4  # how far above 1 a probability may be
 HEADLINE = ("head_accuracy", "head_balanced_accuracy", "auroc", "calibration_error", "ok_share", "ok_accuracy")
 
+CLASS_FIGURES = ("sensitivity", "specificity", "ppv", "f1", "auroc", "ok_share")
+
 Interval = list[float] | None  # the low and high ends; None where the figure is None
 
 
@@ -173,14 +182,9 @@ class SlideScores(TypedDict):
     confusion: NotRequired[Confusion]
 
 
-class ClassScores(TypedDict):
-    """One subtype against the rest."""
-
-    slides: int  # that truly have it
-    sensitivity: float | None
-    sensitivity_interval: Interval
-    specificity: float | None
-    specificity_interval: Interval
+# One subtype against the rest: the "slides" that truly have it, and each of CLASS_FIGURES with its "..._interval".
+# "ppv" is the positive predictive value, and "ok_share" is of the slides that truly have it.
+ClassScores = dict[str, Any]
 
 
 class ClinicalScores(TypedDict):
@@ -250,16 +254,19 @@ def probability_of(prediction: Prediction, subtype: str | None) -> float:
     return prediction.probabilities.get(subtype, 0.0)
 
 
-def macro_auroc(truth: np.ndarray, predictions: Sequence[Prediction]) -> Figure:
-    """A slide without probabilities ranks last for its own subtype, and first for every other."""
-    scored = has_probabilities(predictions)
-    figures = []
-    for subtype in np.unique(truth).tolist():
-        positive = truth == subtype
-        scores = np.array([probability_of(prediction, subtype) for prediction in predictions])
-        worst = np.where(positive, -np.inf, np.inf)
-        figures.append(auroc(np.where(scored, scores, worst), positive))
-    return macro(figures)
+def ranking(subtype: str, positive: np.ndarray, predictions: Sequence[Prediction]) -> np.ndarray:
+    """Each slide's score for a subtype. One without probabilities ranks last for its own, and first for every other."""
+    scores = np.array([probability_of(prediction, subtype) for prediction in predictions])
+    return np.where(has_probabilities(predictions), scores, np.where(positive, -np.inf, np.inf))
+
+
+def roc_curve(subtype: str, truth: Sequence[str], predictions: Sequence[Prediction]) -> list[tuple[float, float]]:
+    """The false and true positive rates at each threshold, from the highest. Some slides must have it, and some not."""
+    positive = np.array(truth, dtype=str) == subtype
+    _, rank = np.unique(-ranking(subtype, positive, predictions), return_inverse=True)
+    false_rates = np.bincount(rank, ~positive).cumsum() / (~positive).sum()
+    true_rates = np.bincount(rank, positive).cumsum() / positive.sum()
+    return [(0.0, 0.0), *zip(false_rates.tolist(), true_rates.tolist(), strict=True)]
 
 
 def notices_on(truth: Sequence[str], predictions: Sequence[Prediction], groups: Groups | None) -> list[str]:
@@ -330,36 +337,42 @@ def clinical_scores(
     right = called == true
     failed = called == FAILED
     everyone = np.ones(len(true), dtype=bool)
+    ok = np.array([prediction.status == "ok" for prediction in predictions])
+    has_statuses = any(prediction.status not in (None, "error") for prediction in predictions)
+    is_ranked = has_probabilities(predictions).any()
 
-    # Each subtype against the rest.
+    # Each subtype against the rest, as far as the predictions allow.
     subtypes = sorted({*true.tolist(), *called[~failed].tolist()})
     figures = {}
     for subtype in subtypes:
-        figures[f"sensitivity {subtype}"] = share(right, among=true == subtype)
-        figures[f"specificity {subtype}"] = share((called != subtype) & ~failed, among=true != subtype)
+        positive = true == subtype
+        is_called = (called == subtype) | (failed & ~positive)
+        figures[f"sensitivity {subtype}"] = share(right, among=positive)
+        figures[f"specificity {subtype}"] = share(~is_called, among=~positive)
+        figures[f"ppv {subtype}"] = share(right, among=is_called)
+        figures[f"f1 {subtype}"] = f1(is_called, positive)
+        if is_ranked:
+            figures[f"auroc {subtype}"] = auroc(ranking(subtype, positive, predictions), positive)
+        if has_statuses:
+            figures[f"ok_share {subtype}"] = share(ok, among=positive)
 
-    # The whole cohort, as far as the predictions allow.
+    # The whole cohort.
     figures["head_accuracy"] = share(right, among=everyone)
     figures["head_balanced_accuracy"] = macro([figures[f"sensitivity {subtype}"] for subtype in subtypes])
-    if has_probabilities(predictions).any():
-        figures["auroc"] = macro_auroc(true, predictions)
-    if any(prediction.status not in (None, "error") for prediction in predictions):
-        ok = np.array([prediction.status == "ok" for prediction in predictions])
+    if is_ranked:
+        figures["auroc"] = macro([figures[f"auroc {subtype}"] for subtype in sorted(set(true.tolist()))])
+    if has_statuses:
         figures["ok_share"] = share(ok, among=everyone)
         figures["ok_accuracy"] = share(right, among=ok)
 
     found = dict.fromkeys(HEADLINE, Estimate()) | estimates(figures, numbers, seed)
     found["calibration_error"] = calibration_error(predictions, right, numbers, seed)
 
-    classes = {}
-    for subtype in subtypes:
-        classes[subtype] = ClassScores(
-            slides=int((true == subtype).sum()),
-            sensitivity=found[f"sensitivity {subtype}"].value,
-            sensitivity_interval=found[f"sensitivity {subtype}"].interval,
-            specificity=found[f"specificity {subtype}"].value,
-            specificity_interval=found[f"specificity {subtype}"].interval,
-        )
+    classes: dict[str, ClassScores] = {subtype: {"slides": int((true == subtype).sum())} for subtype in subtypes}
+    for subtype, own in classes.items():
+        for name in CLASS_FIGURES:
+            figure = found.get(f"{name} {subtype}", Estimate())
+            own |= {name: figure.value, f"{name}_interval": figure.interval}
     return ClinicalScores(
         head_accuracy=found["head_accuracy"].value,
         head_balanced_accuracy=found["head_balanced_accuracy"].value,

@@ -98,6 +98,7 @@ def test_items_intervals_and_comparison(run, tmp_path):
         assert result["comparison"][name]["difference"] == value - expected(TEXTS).corpus[name]
     lines = run(GUESSES, *flags)[1].splitlines()
     assert lines[0].split("\t") == ["id", *scores.corpus] and lines[1].startswith("007\t")
-    assert lines[-1].split()[:2] == ["CIDEr_D", f"{scores.corpus['CIDEr_D']:.4f}"] and "other 10.0000" in lines[-1]
+    assert lines[-3] == "CIDEr_D" and lines[-2].split()[1] == f"{scores.corpus['CIDEr_D']:.4f}"
+    assert lines[-1].split()[:2] == ["other.json", "10.0000"]
     code, _, err = run({"b": "cats"}, *flags)
     assert code == 2 and "2 (007, c) are in only one" in err

@@ -87,3 +87,25 @@ def test_accuracy_is_compared_and_the_page_keeps_a_subtype_as_text(run, tmp_path
     assert comparison["difference"] == pytest.approx(1 - other) and comparison["p"] < 0.01
     page = (tmp_path / "pages/scores.html").read_text(encoding="utf-8")
     assert "BENIGN &lt;B&gt;" in page and "<B>" not in page and "in 15 groups" in page and "Compared with" in page
+
+
+def test_several_systems_compare_as_each_does_alone(run, tmp_path):
+    (tmp_path / "third.json").write_text(json.dumps(results(2, 4)))
+    _, together = run(results(0, 1.5), "--compare", "other.json", "--compare", "third.json", "--report", "page.html")
+    for name, entries in [("other.json", results(1, 0)), ("third.json", results(2, 4))]:
+        compared = together["comparisons"][name]
+        assert compared == run(results(0, 1.5), "--compare", name)[1]["comparison"]
+        _, alone = run(entries, "--intervals")
+        assert compared["head_accuracy"]["other"] == alone["head_accuracy"]
+        assert compared["head_accuracy"]["other_interval"] == alone["intervals"]["head_accuracy"]
+    assert "Compared with other.json, third.json" in (tmp_path / "page.html").read_text()
+
+
+def test_the_page_has_roc_curves_and_names_a_diagnosis_that_is_never_ok(run, tmp_path):
+    entries = results(0, 3)
+    for entry, true in zip(entries, TRUTH, strict=True):
+        entry["status"] = "uncertain" if true == "Lymphoma" else "ok"
+    _, figures = run(entries, "--report", "page.html")
+    assert sorted(scores["ok_share"] for scores in figures["classes"].values()) == [0, 1, 1]
+    page = (tmp_path / "page.html").read_text().lower()
+    assert page.count("<svg") == 3 and "no slide of these subtypes is ok: lymphoma." in page

@@ -20,7 +20,7 @@ from plaincap.metrics.baselines import (
     TYPICAL_OF_SUBTYPE,
     blindness,
 )
-from plaincap.metrics.clinical import ClinicalScores, Confusion
+from plaincap.metrics.clinical import ClinicalScores, Confusion, roc_curve
 
 from ..files import write_text
 from ..scoring import Figures, Item, Scorecard
@@ -43,7 +43,15 @@ CLINICAL_FIGURES = {
     "ok_share": "Slides whose status is ok",
     "ok_accuracy": "Subtype head, accuracy on those",
 }
-DECIMAL_FIGURES = ("auroc", "calibration_error")  # the other clinical figures are percentages
+CLASS_TITLES = {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "positive predictive value",
+    "f1": "F1",
+    "auroc": "AUROC",
+    "ok_share": "marked ok",
+}
+DECIMAL_FIGURES = ("auroc", "f1", "calibration_error")  # the other clinical figures are percentages
 BASELINE_NOTES = {
     COMMONEST: "The commonest caption is the training text that occurs most often, and sees no image.",
     TYPICAL: "The typical caption is the training text that shares most words with the others, and sees no image.",
@@ -78,15 +86,15 @@ def training_report(
     if cases:
         parts += _scoreboard(scores, len(cases))
     if "slides" in scores or "clinical" in scores:
-        parts += _diagnosis(scores)
+        parts += [*_diagnosis(scores), *_roc_curves(card)]
     if "statements" in scores:
         parts += _statements(scores)
     if scores.get("checks"):
         parts += _checks(scores["checks"])
     if "by_group" in scores:
         parts += [tag("h2", "By group"), _shares_table(scores["by_group"])]
-    if "comparison" in scores:
-        parts += _comparison(scores["comparison"]["other"], scores["comparison"]["figures"])
+    if "comparisons" in scores:
+        parts += _comparisons(scores["comparisons"])
     if scores.get("folds"):
         parts += _folds(scores["folds"])
     if log:
@@ -198,12 +206,33 @@ def _clinical_note(clinical: ClinicalScores, columns: str | None) -> Html:
 
 
 def _classes(clinical: ClinicalScores) -> list[Html]:
+    classes = clinical["classes"]
+    names = [name for name in CLASS_TITLES if any(scores[name] is not None for scores in classes.values())]
     rows = []
-    for subtype, scores in clinical["classes"].items():
-        sensitivity = _estimate(scores["sensitivity"], scores["sensitivity_interval"], ".1%")
-        specificity = _estimate(scores["specificity"], scores["specificity_interval"], ".1%")
-        rows.append([subtype, scores["slides"], sensitivity, specificity])
-    return [tag("h3", "Each subtype against the rest"), table(["", "slides", "sensitivity", "specificity"], rows)]
+    for subtype, scores in classes.items():
+        forms = {name: ".3f" if name in DECIMAL_FIGURES else ".1%" for name in names}
+        cells = [_estimate(scores[name], scores[f"{name}_interval"], form) for name, form in forms.items()]
+        rows.append([subtype, scores["slides"], *cells])
+    header = ["", "slides", *(CLASS_TITLES[name] for name in names)]
+    parts = [tag("h3", "Each subtype against the rest"), table(header, rows)]
+
+    # A high accuracy among the ok slides may rest on the easy diagnoses alone.
+    never_ok = [subtype for subtype, scores in classes.items() if scores["ok_share"] == 0]
+    if never_ok and clinical["ok_share"]:
+        parts.append(tag("p", f"No slide of these subtypes is ok: {', '.join(never_ok)}.", class_="banner"))
+    return parts
+
+
+def _roc_curves(card: Scorecard) -> list[Html]:
+    truth = [item.row.subtype or "" for item in card.with_subtype]
+    predictions = [item.prediction for item in card.with_subtype]
+    charts = []
+    for subtype, scores in card.figures.get("clinical", {}).get("classes", {}).items():
+        if scores["auroc"] is not None:
+            # The chart can show no finer steps than these, however many the slides.
+            points = dict.fromkeys((round(x, 2), round(y, 2)) for x, y in roc_curve(subtype, truth, predictions))
+            charts.append(chart(f"{subtype}: sensitivity", "1 − specificity", {"": list(points)}))
+    return [tag("h3", "ROC curves"), tag("div", *charts, class_="row")] if charts else []
 
 
 def _confusion(confusion: Confusion) -> list[Html]:
@@ -257,14 +286,17 @@ def _checks(checks: Sequence[Mapping[str, Any]]) -> list[Html]:
     return parts
 
 
-def _comparison(other: str, figures: dict[str, Any]) -> list[Html]:
-    """score.py's --compare with the predictions in the file `other`."""
+def _comparisons(comparisons: dict[str, Figures]) -> list[Html]:
+    """score.py's --compare, by the other predictions' files."""
     rows = []
-    for name, figure in figures.items():
-        if name in METRICS or name in CLINICAL_FIGURES:
-            difference = _estimate(figure["difference"], figure["interval"], "+.3f")
-            rows.append([CLINICAL_FIGURES.get(name, name), f"{figure['other']:.3f}", difference, f"{figure['p']:.3f}"])
-    return [tag("h2", f"Compared with {other}"), table(["", "the other", "this minus the other", "p"], rows)]
+    for name in (*METRICS, *CLINICAL_FIGURES):
+        for other, figures in comparisons.items():
+            if figure := figures.get(name):
+                theirs = _estimate(figure["other"], figure["other_interval"])
+                difference = _estimate(figure["difference"], figure["interval"], "+.3f")
+                rows.append([CLINICAL_FIGURES.get(name, name), other, theirs, difference, f"{figure['p']:.3f}"])
+    header = ["", "the other", "its score", "this minus the other", "p"]
+    return [tag("h2", f"Compared with {', '.join(comparisons)}"), table(header, rows)]
 
 
 def _folds(figures: dict[str, Any]) -> list[Html]:

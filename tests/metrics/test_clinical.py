@@ -44,6 +44,17 @@ def test_figures_equal_scikit_learn(seed):
         sensitivity = oracle.recall_score(truth == name, head == name) if name in truth else None
         assert figures["sensitivity"] == pytest.approx(sensitivity)
         assert figures["specificity"] == pytest.approx(oracle.recall_score(truth != name, head != name))
+        ppv = oracle.precision_score(truth == name, head == name) if name in head else None
+        assert figures["ppv"] == pytest.approx(ppv)
+        assert figures["f1"] == pytest.approx(oracle.f1_score(truth == name, head == name))
+        assert figures["f1_interval"][0] <= figures["f1"] <= figures["f1_interval"][1]
+        if name not in truth:
+            assert figures["auroc"] is None and figures["ok_share"] is None
+            continue
+        assert figures["auroc"] == pytest.approx(oracle.roc_auc_score(truth == name, columns[name]))
+        assert figures["ok_share"] == pytest.approx(ok[truth == name].mean())
+        false_rates, true_rates, _ = oracle.roc_curve(truth == name, columns[name], drop_intermediate=False)
+        assert np.allclose(clinical.roc_curve(name, truth, predictions), np.c_[false_rates, true_rates])
 
     confidence = probabilities.max(axis=1)
     accuracies, confidences = calibration_curve(head == truth, confidence, n_bins=10)
