@@ -25,12 +25,12 @@ from plaincap.data.errors import InputError
 from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.files import write_text
+from plaincap.engine.files import provenance, write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
 from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, inputs_at
 from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
 from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
-from plaincap.engine.infer.results import WRITERS, output_format, provenance
+from plaincap.engine.infer.results import WRITERS, output_format, trained_on
 from plaincap.engine.migrate import settings_of_format_1
 from plaincap.engine.pages.evidence import EvidenceReport
 from plaincap.engine.pages.html import refuse_users_page
@@ -114,7 +114,10 @@ def caption(args: argparse.Namespace, world: World) -> int:
         refuse_users_annotations(args.geojson, slides)
 
     failed = False
-    report = EvidenceReport(args.report, model.checkpoint.about, len(inputs)) if args.report else None
+    report = None
+    if args.report:
+        about = model.checkpoint.about
+        report = EvidenceReport(args.report, about | {"provenance": provenance(about, checkpoints)}, len(inputs))
     with open_output(args, model, checkpoints, inputs, options) as results:
         inputs = begin_output(results, model, inputs, options)
 
@@ -155,7 +158,7 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
     """Say what a user should know before reading the captions."""
     for path, checkpoint in zip(paths, model.checkpoints, strict=True):
         if checkpoint.about["demo"]:
-            notice(f"{path}: {provenance(checkpoint.about)}")
+            notice(f"{path}: {trained_on(checkpoint.about)}")
     unused = model.unused(options)
     if unused:
         flags = ", ".join(as_flag(name) for name in unused)

@@ -213,6 +213,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         checkpoint.decoding = {"beam": args.beam, "word_bonus": args.word_bonus}
         names = " and ".join(path.resolve().name for path in sets)
         checkpoint.about = {"data": names, "items": f"{len(training):,} photos", "demo": args.demo}
+        checkpoint.about |= {"preset": args.preset, "seed": args.seed}
 
         # Pixels come from the files or, with a frozen backbone, features from a cache that is built here.
         read = photo_reader(model, checkpoint.preprocessing["crop"], usable, args, world)

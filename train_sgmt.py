@@ -265,6 +265,8 @@ def train_one(
             "items": f"{len(training):,} {cohort.unit}",
             "demo": args.demo,
             "text": setup.texts.kind,
+            "preset": args.preset,
+            "seed": args.seed,
         }
         evaluator = Evaluator(checkpoint, world, run.unreadable.note)
 

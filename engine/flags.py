@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from .console import COLUMNS, notice, printable
+from .files import provenance
 
 PRESETS = ("paper", "fast", "demo")
 UNUSED = "unused"  # what run.json records for a flag that cannot take effect
@@ -231,6 +232,7 @@ class TrainingParser(Parser):
         parts["fixed"]["data"] = data_digest
         if len(args.sets) > 1:
             parts["free"]["data"] = [str(path) for path in args.sets]
+        parts["provenance"] = provenance(vars(args))
         if args.initial:
             parts["init"] = args.initial
         return parts

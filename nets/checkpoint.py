@@ -43,6 +43,7 @@ class Checkpoint:
     decoding        for slides, `patches` in a vote, `votes`, `pool`, `beam` and `seed`
                     for photos, `beam`, and `word_bonus`, which is 0 if absent
     about           `data`: the training folder's name; `items`: such as "600 slides"; `demo`: whether it is a demo
+                    `preset` and `seed`: the run's, from version 0.3 on
                     for slides, `text`: which text it learnt, one of those in engine/infer/results.py
     subtypes        the names of the subtype head's classes, in the order of its logits
     rule            the diagnosis classifier, which reads captions: what metrics.diagnosis.learn_rule returns

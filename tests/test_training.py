@@ -1,14 +1,16 @@
 """The training scripts, end to end, in this process."""
 
+import hashlib
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from pyramids import texture, write_pyramid
-from toys import arguments, lines, same, weights, write_table
+from toys import ROOT, arguments, lines, same, weights, write_table
 
 import caption
 import train_ptsn
@@ -212,3 +214,23 @@ def test_a_wrong_call_is_one_line_and_exit_2(kind, wrong, capsys):
         MAIN[kind](wrong)
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and wrong[0] in line
+
+
+def test_a_run_names_its_code_and_model_and_says_when_it_meets_other_code(toy_runs, toy_data, tmp_path, capsys):
+    run = shutil.copytree(toy_runs["sgmt"], tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    made_by = record["provenance"]
+    head = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    assert made_by["checkpoint"] == hashlib.sha256((run / "model.pt").read_bytes()).hexdigest()
+    assert (made_by["commit"] or "", made_by["preset"], made_by["seed"]) == (head, "demo", 0)
+
+    flags = ["--checkpoint", str(run / "model.pt"), "--report", str(tmp_path / "worklist.html")]
+    assert caption.main([str(toy_data["sgmt"] / "slide-000"), *flags]) == 0
+    for page in (run / "report.html", tmp_path / "worklist.html"):
+        facts = [made_by["version"], head[:12], made_by["checkpoint"], "preset demo and the seed 0", "Made on 2"]
+        assert all(fact in page.read_text() for fact in facts)
+
+    for code, is_said in [(made_by["code"], False), ("0123456789abcdef", True)]:
+        (run / "run.json").write_text(json.dumps(record | {"provenance": made_by | {"code": code}}))
+        assert train_sgmt.main(arguments("sgmt", toy_data["sgmt"], run)) == 0
+        assert ("was written by other code" in capsys.readouterr().err) == is_said

@@ -106,7 +106,7 @@ class Result:
         return line
 
 
-def provenance(about: Mapping[str, object]) -> str:
+def trained_on(about: Mapping[str, object]) -> str:
     text = f"Trained on {about['items']} from {about['data']}. For research only: not a medical device."
     if about["demo"]:
         return f"This is a demo model, which knows nothing of real tissue or photos. {text}"

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,7 +16,8 @@ from PIL import Image
 from plaincap.data.errors import InputError
 
 from ..console import printable
-from ..infer.results import provenance
+from ..files import code_in_words
+from ..infer.results import trained_on
 
 INKS = ("#2563a8", "#c2571a", "#2e7d4f", "#8a4fa8")
 STYLE = """
@@ -173,15 +175,23 @@ def refuse_users_page(path: Path) -> None:
         raise InputError(f"{path} exists and is not a page of ours; delete it, or give --report another name")
 
 
-def page(title: str, about: Mapping[str, object] | None, parts: Iterable[Html], handler: str = "") -> str:
-    """With `about`, it opens by saying what the model was trained on.
+def _made_by(provenance: Mapping[str, Any]) -> Html:
+    text = f"Made on {provenance['date']} by {code_in_words(provenance)}."
+    if provenance["preset"]:  # a model from before version 0.3 does not record it
+        text += f" The model has the preset {provenance['preset']} and the seed {provenance['seed']}."
+    return tag("p", f"{text} Checkpoint SHA-256: {provenance['checkpoint']}.", class_="note")
+
+
+def page(title: str, about: Mapping[str, Any] | None, parts: Iterable[Html], handler: str = "") -> str:
+    """With `about`, it opens by saying what the model was trained on, and ends with its provenance.
 
     `handler` is the only JavaScript that the page may run, as the value of an attribute such as onclick.
     """
     meta = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
     head = tag("head", meta, _policy(handler), tag("title", title), tag("style", Html(STYLE)))
-    banner = tag("p", provenance(about), class_="banner") if about else Html()
-    body = tag("body", tag("h1", title), banner, *parts)
+    banner = tag("p", trained_on(about), class_="banner") if about else Html()
+    footer = _made_by(about["provenance"]) if about and "provenance" in about else Html()
+    body = tag("body", tag("h1", title), banner, *parts, footer)
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
 

@@ -41,7 +41,7 @@ from plaincap.nets.whole_decoder import WholeSGMT
 
 from ..console import notice, printable
 from ..devices import World
-from ..files import write_json, write_text
+from ..files import provenance, write_json, write_text
 from ..infer.results import CAPTIONS, Result
 from ..infer.uncertainty import judge
 from ..infer.whole import Describer
@@ -118,6 +118,8 @@ def publish(
     show: Show = lambda _: None,
 ) -> None:
     """Write the test split's three files."""
+    models = sorted(folder.glob("model.pt")) or sorted(folder.glob("fold-*/model.pt"))
+    about = about | {"provenance": provenance(about, models)}
     write_json(folder / "predictions.json", predictions)
     write_json(folder / "scores.json", card.figures | {"test_items": len(predictions)})
     write_text(folder / "report.html", training_report(f"{title}: {folder.name}", about, card, log, show))

@@ -28,10 +28,13 @@ from plaincap.nets.checkpoint import Checkpoint, build_model, load_state, names_
 from ..console import notice, say, spreadsheet_text
 from ..devices import World
 from ..files import (
+    code_in_words,
+    code_version,
     content_digest,
     digest,
     locked,
     middle_bytes,
+    provenance,
     read_json,
     remove_partial_files,
     size_of,
@@ -206,7 +209,8 @@ class Run:
         return self.world.from_first(read)
 
     def finish(self) -> None:
-        self.write_json("run.json", self.record | {"finished": True})
+        made_by = provenance(self.record.get("provenance", {}), [self.folder / "model.pt"])
+        self.write_json("run.json", self.record | {"provenance": made_by, "finished": True})
         notice(f"the model is {self.folder / 'model.pt'}; open {self.folder / 'report.html'} to see how it does")
 
     def earlier_split(self, ids: Iterable[str]) -> dict[str, str] | None:
@@ -234,6 +238,11 @@ class Run:
         self._check_fixed(old["fixed"])
         if old.get("finished"):
             self._check_epochs(old["goal"])
+
+        theirs = old.get("provenance")
+        if not theirs or theirs["code"] != code_version()["code"]:
+            other = code_in_words(theirs) if theirs else "an earlier version"
+            notice(f"{self.folder} was written by other code, {other}; this is {code_in_words(code_version())}")
 
         # A new goal reopens a finished run, and so does a mended file, since the scores were made without it.
         mended = self.unreadable.touched() if can_resume else []
