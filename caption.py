@@ -1,6 +1,7 @@
 """Caption slides with SGMT or photos with PTSN.
 
 python caption.py photo.jpg                        with your model in runs/, or the starter that ships
+python caption.py albums/ --sidecars               all photos at any depth, with photo.txt beside each
 python caption.py slide_dir/                       one slide's patches, with the model in runs/
 python caption.py scan.svs --report scan.html      a scanner's file, with the evidence
 python caption.py scans/ --geojson regions/        and with its regions, for QuPath
@@ -25,10 +26,10 @@ from plaincap.data.errors import InputError
 from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.files import provenance, write_text
+from plaincap.engine.files import provenance, write_new, write_text
 from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
 from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, inputs_at
-from plaincap.engine.infer.output import FORMATS, Origin, Output, open_results, settings_digest
+from plaincap.engine.infer.output import FORMATS, Origin, Output, missing_sidecars, open_results, settings_digest
 from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
 from plaincap.engine.infer.results import WRITERS, output_format, trained_on
 from plaincap.engine.migrate import settings_of_format_1
@@ -57,6 +58,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_device()
 
     add = parser.add_argument_group("photos").add_argument
+    add("--sidecars", action="store_true", help="also write photo.txt beside each photo; one that has it is skipped")
     add("--word-bonus", type=REAL, metavar="X", help="higher gives longer captions; added for each word (the model's)")
     add("--graphs", action="store_true", help="on a GPU, replay batches from a CUDA graph; not with --report")
 
@@ -113,6 +115,13 @@ def caption(args: argparse.Namespace, world: World) -> int:
         slides = [slide.id for one in sources for slide in slides_of(one)]
         refuse_users_annotations(args.geojson, slides)
 
+    # Photos that have a sidecar are done, unless a file must show them all.
+    sidecars = world.from_first(lambda: missing_sidecars(sources)) if args.sidecars else {}
+    if args.sidecars and len(sidecars) < len(sources):
+        notice(f"{len(sources) - len(sidecars):,} of {len(sources):,} photos have a .txt file already, which is kept")
+        if not (args.output or args.report):
+            inputs = [one for one in inputs if not isinstance(one, Source) or one.id in sidecars]
+
     failed = False
     report = None
     if args.report:
@@ -122,7 +131,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
         inputs = begin_output(results, model, inputs, options)
 
         # Skip what an earlier run finished. A report shows every input, so it needs them all again.
-        done = world.from_first(lambda: finished_ids(results, inputs, args.geojson))
+        done = world.from_first(lambda: finished_ids(results, inputs, args.geojson) - sidecars.keys())
         if done and not args.report:
             notice(f"{len(done)} of {len(inputs)} inputs are in {args.output} already, and are skipped")
             inputs = [one for one in inputs if not (isinstance(one, Source) and one.id in done)]
@@ -140,6 +149,8 @@ def caption(args: argparse.Namespace, world: World) -> int:
                 say(f"error: {result.error}")
             if args.geojson and result.status != "error":
                 write_regions(args.geojson, result.id, regions or {})
+            if result.id in sidecars and result.status != "error":
+                failed = not write_sidecar(sidecars[result.id], result.caption or "") or failed
             results.write(result.to_dict())
             if report:
                 report.add(result, evidence)
@@ -169,6 +180,8 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
         notice("not used: --weights, because this model holds all of its own")
     if args.geojson and model.SUBJECT == "photos":
         raise InputError("--geojson is for slides, and this model captions photos; leave it out")
+    if args.sidecars and model.SUBJECT == "slides":
+        raise InputError("--sidecars is for photos, and this model captions slides; use --output")
 
 
 def open_output(
@@ -229,6 +242,16 @@ def write_regions(folder: Path, name: str, regions: dict[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for slide, text in regions.items():
         write_text(folder / geojson_file(slide), text)
+
+
+def write_sidecar(path: Path, caption: str) -> bool:
+    """False if it failed. A folder that is read-only stops no other."""
+    try:
+        write_new(path, caption + "\n")
+    except OSError as error:
+        say(f"error: {path}: not written ({error.strerror})")
+        return False
+    return True
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from plaincap.data.demo import SCENES_FOLDER
-from plaincap.data.discovery.inputs import is_photo
+from plaincap.data.discovery.subject import PHOTOS, SLIDES, subject_of
 from plaincap.data.errors import InputError
 from plaincap.metrics import scores
 from plaincap.nets.backbones import fold_batch_norm
@@ -24,10 +24,7 @@ from .infer.captioner import Captioner, PhotoCaptioner, SlideCaptioner
 
 STARTER_NAME = "starter"
 STARTER = Path(__file__).resolve().with_name("starter.pt")
-STARTER_LIMIT = (
-    "the starter model learnt from Flickr8k, which is mostly people and dogs outdoors, and does worse on other "
-    "photos; for research only"
-)
+STARTER_LIMIT = "the starter learnt from 7,700 everyday photos of Flickr8k and COCO, and is for research only"
 
 
 def load(
@@ -104,38 +101,27 @@ def checkpoint_file(name: str | os.PathLike) -> Path:
 
 
 def default_checkpoint(paths: Sequence[Path]) -> Path:
-    """The model that suits these inputs best: one from runs/, where a real run comes before a demo, or the starter."""
-    path = _for_photos(paths) if all(is_photo(path) for path in paths) else _for_anything_else()
-    if path != STARTER:  # which introduces itself
-        notice(f"using {path}")
-    return path
+    """The user's model for this subject, where a real run comes before a demo. Photos fall back on the starter."""
+    are_scenes = all(SCENES_FOLDER.name in path.resolve().parts for path in paths)  # the PTSN demo's
+    subject = PHOTOS if are_scenes else subject_of(paths)
+    slide_models = [path for path in map(_model_in, ("sgmt", "sgmt-demo")) if path.exists()]
+    photo_models = [path for path in map(_model_in, ("ptsn", "ptsn-demo")) if path.exists()]
+
+    if subject is None:  # nothing here can be captioned, and either model will say why
+        return [*slide_models, *photo_models, STARTER][0]
+    if subject == SLIDES and not slide_models:
+        raise FileNotFoundError(
+            "these are slides, and there is no slide model in runs/; name one with --checkpoint, or run train_sgmt.py"
+        )
+    suitable = slide_models
+    if subject == PHOTOS:
+        suitable = [path for path in photo_models if are_scenes or not _knows_only_scenes(path)] + [STARTER]
+    notice(f"these are {subject}, so using {'the starter' if suitable[0] == STARTER else suitable[0]}")
+    return suitable[0]
 
 
-def _for_photos(paths: Sequence[Path]) -> Path:
-    if _model_in("ptsn").exists():
-        return _model_in("ptsn")
-
-    # A demo that has seen only the drawn scenes is good for those alone.
-    demo = _model_in("ptsn-demo")
-    if demo.exists():
-        knows_only_scenes = read_checkpoint(demo).get("about", {}).get("data") == SCENES_FOLDER.name
-        are_scenes = all(SCENES_FOLDER.name in path.resolve().parts for path in paths)
-        return STARTER if knows_only_scenes and not are_scenes else demo
-
-    # Whoever has trained on slides alone is likelier to mean a patch than a photo.
-    if _model_in("sgmt").exists():
-        return _model_in("sgmt")
-    return STARTER
-
-
-def _for_anything_else() -> Path:
-    for run in ("sgmt", "sgmt-demo", "ptsn", "ptsn-demo"):
-        if _model_in(run).exists():
-            return _model_in(run)
-    raise FileNotFoundError(
-        f"no model in runs/; name one with --checkpoint (for a folder of photos, --checkpoint {STARTER_NAME}), "
-        "or run train_sgmt.py first"
-    )
+def _knows_only_scenes(path: Path) -> bool:
+    return read_checkpoint(path)["about"].get("data") == SCENES_FOLDER.name
 
 
 def _model_in(run: str) -> Path:

@@ -8,6 +8,7 @@ is unfinished.
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -269,6 +270,22 @@ def open_results(
         finally:
             if results.file is not sys.stdout:
                 results.file.close()
+
+
+def missing_sidecars(photos: Sequence[Source]) -> dict[str, Path]:
+    """By id, the caption file to write beside each photo that has none: a.txt for a.jpg.
+
+    Where a.jpg lies beside a.png, they get a.jpg.txt and a.png.txt. Training reads both forms.
+    """
+    files = {photo.id: Path(photo.files[0]) for photo in photos}
+    namesakes = Counter(str(file.with_suffix("")).casefold() for file in files.values())
+    missing = {}
+    for name, file in files.items():
+        short = file.with_suffix(".txt")
+        long = file.with_name(f"{file.name}.txt")
+        if not (os.path.lexists(short) or os.path.lexists(long)):
+            missing[name] = short if namesakes[str(file.with_suffix("")).casefold()] == 1 else long
+    return missing
 
 
 def refuse_unfinished(path: Path, ids: Collection[str]) -> None:

@@ -26,7 +26,7 @@ from plaincap.nets.sgmt import SGMT, SGMTConfig
 from plaincap.nets.whole import SlideClassifier
 from plaincap.nets.whole_decoder import WholeConfig, WholeSGMT
 
-from ..api import checkpoint_file
+from ..api import STARTER, checkpoint_file
 from ..console import notice
 from ..devices import World
 from ..files import file_digest
@@ -247,7 +247,9 @@ def _flags_of(path: Path, kind: str) -> dict[str, Any]:
 
 def _check_same_file(args: argparse.Namespace, initial: Initial) -> None:
     """A run that has begun takes the same bytes under any name, or the same name once the file is gone."""
-    if args.init.is_file():
+    if args.init == STARTER:  # a later release ships another, and the run no longer needs its own
+        same = Path(initial.file).parts[-2:] == STARTER.parts[-2:] or file_digest(STARTER).hex() == initial.sha256
+    elif args.init.is_file():
         same = file_digest(args.init).hex() == initial.sha256
     else:
         same = args.init.resolve() == Path(initial.file).resolve()
