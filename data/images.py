@@ -26,6 +26,8 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 
 IMAGE_SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .gif .jp2 .avif .ppm .pgm".split())  # noqa: SIM905
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}  # what file managers leave behind
+LFS_MARK = b"version https://git-lfs"  # how the text begins that git leaves for a file it has not fetched
+IS_LFS_POINTER = "a Git LFS pointer, not the file itself; run `git lfs pull` in its clone"
 MAX_PIXELS = 178_956_970  # where Pillow refuses; it only warns from half of that
 
 EXIF_ORIENTATION = 0x0112  # the tag's number
@@ -65,6 +67,13 @@ def is_image(name: Path | str) -> bool:
     return os.fspath(name).lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_lfs_pointer(path: Path | str) -> bool:
+    """False too for a file that cannot be opened."""
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(LFS_MARK)) == LFS_MARK
+    return False
+
+
 @contextmanager
 def opened(path: Path | str) -> Iterator[Image.Image]:
     """Open an image, and turn whatever a decoder raises inside the block into one line about the file."""
@@ -73,6 +82,8 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
             f"path is of type {type(path).__name__}; give one file's path, "
             "or pass an open image through as_viewed to fit_patch or crop_photo"
         )
+    if not os.path.exists(path) and os.path.islink(path):
+        raise ImageError(f"{path}: a link that leads nowhere; mend or remove it")
     with open(path, "rb") as file:
         try:
             image = Image.open(file)
@@ -87,7 +98,9 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
                 "(vips tiffsave IN OUT.tif --tile --pyramid)"
             ) from None
         except UnidentifiedImageError:
-            cause = "not an image that Pillow reads" if os.path.getsize(path) else "the file is empty"
+            if is_lfs_pointer(path):
+                raise ImageError(f"{path}: {IS_LFS_POINTER}") from None
+            cause = "not an image that this Pillow reads" if os.path.getsize(path) else "the file is empty"
             raise ImageError(f"{path}: {cause}; copy it again, or save it as JPEG or PNG") from None
         except MemoryError:
             raise

@@ -1,7 +1,7 @@
 """Opening a slide file: which reader takes it, at what scale, and which formats are refused by name.
 
 tiling.py works alone, and opens what OpenSlide or Pillow reads as it is. `open_scan` adds what they do not know of a
-TIFF: the scale in its description, the levels that OpenSlide misses, and those that it would interpolate.
+TIFF: the scale in its description, and the levels that OpenSlide misses, interpolates or gives in wrong colours.
 
 A TIFF is a chain of directories (IFDs), each with the tags of one picture. A SubIFD hangs off a directory instead.
 """
@@ -22,7 +22,10 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
+from .errors import SLIDES, why_unread
+from .images import IS_LFS_POINTER, is_lfs_pointer
 from .tiling import (
+    EXPORT,
     INSTALL,
     MICRONS_PER_INCH,
     SLIDE_SUFFIXES,
@@ -36,13 +39,6 @@ from .tiling import (
 )
 
 Tags = dict[int, Any]  # a tag's number -> bytes, one number, or an array of several
-
-
-class Format(NamedTuple):
-    """A format that only a recent OpenSlide reads, and not in all its variants."""
-
-    name: str
-    since: str  # the version of OpenSlide's library
 
 
 class TiffLayout(NamedTuple):
@@ -61,30 +57,11 @@ class Description(NamedTuple):
     refusal: str | None = None  # why the picture is no slide, and the remedy
 
 
-CONVERT = "export it as a tiled RGB TIFF or OME-TIFF, from the scanner's viewer or QuPath"
 PLACEHOLDER_MPP = (1.0, 1.0)  # what an exporter may write when it knows no scale
 DICOM_PREAMBLE = 128  # bytes before the mark DICM
 
-UNREAD_FORMATS = {  # suffix -> name. Some are TIFFs that hold a preview, which must not pass for the slide.
-    ".vsi": "Olympus VSI",
-    ".ets": "Olympus VSI",
-    ".oir": "Olympus OIR",
-    ".isyntax": "Philips iSyntax",
-    ".i2syntax": "Philips iSyntax",
-    ".kfb": "KFBIO",
-    ".sdpc": "Sqray SDPC",
-    ".mds": "Motic MDS",
-    ".mdsx": "Motic MDSX",
-    ".tmap": "UNIC TMAP",
-    ".nd2": "Nikon ND2",
-    ".lif": "Leica LIF",
-    ".zvi": "Zeiss ZVI",
-    ".ims": "Imaris",
-    ".zarr": "Zarr",
-}
-
-DICOM = Format("DICOM", "4.0.0")
-RECENT_FORMATS = {".dcm": DICOM, ".czi": Format("Zeiss CZI", "4.0.1"), ".avs": Format("ARGOS", "4.0.1")}
+RECENT_OPENSLIDE = "4.0.1"  # 4.0.0 reads DICOM too, but gives some of its JPEG and JPEG 2000 in the wrong colours
+RECENT_FORMATS = {".dcm": "DICOM", ".czi": "Zeiss CZI", ".avs": "ARGOS"}
 
 LAYOUTS = {  # by the file's first four bytes
     b"II*\0": TiffLayout("<", "u4", "u2"),
@@ -98,21 +75,24 @@ RATIONAL = 5  # two items make one number
 INCH = 2  # a ResolutionUnit
 CENTIMETRE = 3
 RESOLUTION_UNITS = {INCH: MICRONS_PER_INCH, CENTIMETRE: 10_000}  # in microns
+JPEG = 7  # a Compression
 JPEG_2000 = (33003, 33004, 33005, 34712)  # the numbers that writers give this compression
 # None, LZW, JPEG, both kinds of deflate, and Aperio's JPEG 2000 in RGB: Pillow gives these in OpenSlide's colours.
 PLAIN_COMPRESSIONS = (1, 5, 7, 8, 32946, 33005)
 NEXT_DIRECTORY = -1  # not a tag: under this key, a directory has the next one's offset, or 0
 MAX_DIRECTORIES = 64  # a damaged chain may go round in a circle
 SEPARATE_PLANES = 2  # a PlanarConfiguration: all red tiles, then all green, then all blue
-GREY = 1  # a PhotometricInterpretation
-PALETTE = 3  # another: colour in one sample
+GREY = 1  # four values of PhotometricInterpretation
+RGB = 2
+PALETTE = 3  # colour in one sample
+YCBCR = 6
 CODING_TAGS = (tiff.COMPRESSION, tiff.PREDICTOR, tiff.JPEGTABLES)
 COLOUR_TAGS = (tiff.PHOTOMETRIC_INTERPRETATION, tiff.SAMPLESPERPIXEL, tiff.YCBCRSUBSAMPLING)
 READ_TAGS = {
     *CODING_TAGS,
     *COLOUR_TAGS,
     *(tiff.IMAGEWIDTH, tiff.IMAGELENGTH, tiff.BITSPERSAMPLE, tiff.PLANAR_CONFIGURATION, tiff.SUBIFD),
-    *(tiff.TILEWIDTH, tiff.TILELENGTH, tiff.TILEOFFSETS, tiff.TILEBYTECOUNTS),
+    *(tiff.TILEWIDTH, tiff.TILELENGTH, tiff.TILEOFFSETS, tiff.TILEBYTECOUNTS, tiff.STRIPOFFSETS),
     *(tiff.IMAGEDESCRIPTION, tiff.X_RESOLUTION, tiff.Y_RESOLUTION, tiff.RESOLUTION_UNIT),
 }
 ONE_NUMBER_TAGS = (tiff.IMAGEWIDTH, tiff.IMAGELENGTH, tiff.SAMPLESPERPIXEL, tiff.COMPRESSION)
@@ -142,8 +122,10 @@ def open_scan(path: Path | str, fallback_mpp: float | None = None) -> Scan:
     """Open a slide file, for `tiling.Slide`. `fallback_mpp` is the scale that the user gave, if any."""
     path = Path(path)
     suffix = path.suffix.lower()
-    if suffix in UNREAD_FORMATS:
-        raise SlideError(f"{path}: the {UNREAD_FORMATS[suffix]} format ({suffix}) cannot be read; {CONVERT}")
+    if suffix in SLIDES.suffixes:
+        raise SlideError(f"{path}: {why_unread(path)}")
+    if is_lfs_pointer(path):
+        raise SlideError(f"{path}: {IS_LFS_POINTER}")
     if suffix == ".mrxs" and path.exists() and not path.with_suffix("").is_dir():
         raise SlideError(f"{path}: a MIRAX slide's pixels are in the folder {path.stem} beside it; copy that too")
 
@@ -155,7 +137,7 @@ def open_scan(path: Path | str, fallback_mpp: float | None = None) -> Scan:
     if pages:
         return _open_tiff(path, pages, fallback_mpp)
     if has_dicom_mark(path):
-        return _open_recent(path, DICOM)
+        return _open_recent(path, "DICOM")
     return open_file(path)
 
 
@@ -164,7 +146,7 @@ def _open_tiff(path: Path, pages: list[Tags], fallback_mpp: float | None) -> Sca
     description = _describe(first)
     if description.refusal:
         raise SlideError(f"{path}: {description.refusal}")
-    scan = _open_sub_pyramid(path, first) or _with_own_pixels(open_file(path))
+    scan = _open_tiled(path, first) or _with_own_pixels(open_file(path))
     scan.warnings = description.warnings
 
     # Levels, labels and previews are smaller than the picture that is read.
@@ -189,23 +171,16 @@ def has_dicom_mark(path: Path | str) -> bool:
         return file.read(4) == b"DICM"
 
 
-def _open_recent(path: Path, format: Format) -> Scan:
+def _open_recent(path: Path, format: str) -> Scan:
     """Given one file of a DICOM series, OpenSlide finds the other levels in its folder."""
     openslide = find_openslide()
-    needs = f"{path}: {format.name} slides need OpenSlide {format.since} or later"
+    needs = f"{path}: {format} slides need OpenSlide {RECENT_OPENSLIDE} or later"
     if openslide is None:
         raise MissingOpenSlide(f"{needs}; {INSTALL}")
     version = openslide.__library_version__
-    if _version(version) < _version(format.since):
+    if _version(version) < _version(RECENT_OPENSLIDE):
         raise MissingOpenSlide(f"{needs}, not {version}; run pip install --upgrade openslide-python openslide-bin")
-
-    try:
-        return open_file(path)
-    except SlideError as error:
-        if error.__cause__ is None:  # an empty file
-            raise
-        cause = f"damaged, or a kind of {format.name} that OpenSlide {version} does not read ({error.__cause__})"
-        raise SlideError(f"{path}: {cause}; copy it again, or {CONVERT}") from None
+    return open_file(path, format)
 
 
 def _version(text: str) -> list[int]:
@@ -285,18 +260,38 @@ def _is_tiled_rgb(tags: Tags) -> bool:
 # Levels that are read tile by tile
 
 
-def _open_sub_pyramid(path: Path, first: Tags) -> Scan | None:
-    """The pyramid under a file's first directory. None unless that has one, in tiles of 8-bit RGB."""
-    if tiff.SUBIFD not in first or not _is_tiled_rgb(first):
-        return None
-    with _naming_damage(path):
-        with open(path, "rb") as file:
-            below = [_directory(file, offset) for offset in np.atleast_1d(first[tiff.SUBIFD]).tolist()]
+def _open_tiled(path: Path, first: Tags) -> Scan | None:
+    """A picture in tiles of 8-bit RGB, if OpenSlide would miss the pyramid under it, or not decode it rightly."""
+    text = first.get(tiff.IMAGEDESCRIPTION)
+    is_exported = isinstance(text, bytes) and (text.startswith(b"ImageJ=") or b"OME>" in text)  # and not a scanner's
+    with _naming_damage(path), open(path, "rb") as file:
+        is_mistagged = is_exported and _is_mistagged_jpeg(file, first)
+        is_jpeg_2000 = is_exported and first.get(tiff.COMPRESSION) in JPEG_2000
+        offsets = np.atleast_1d(first.get(tiff.SUBIFD, [])).tolist() if _is_tiled_rgb(first) else []
+        below = [_directory(file, offset) for offset in offsets]
         smaller = [tags for tags in below if _is_tiled_rgb(tags)]
         smaller.sort(key=lambda tags: tags[tiff.IMAGEWIDTH], reverse=True)
         if smaller and smaller[0][tiff.IMAGEWIDTH] > first[tiff.IMAGEWIDTH]:
             raise SlideError("a level is larger than the full picture")
-        return TiledTiff(path, [first, *smaller]) if smaller else None
+
+        levels = [first, *smaller]
+        if is_mistagged:
+            levels = [tags | {tiff.PHOTOMETRIC_INTERPRETATION: YCBCR} for tags in levels]
+        if smaller or ((is_mistagged or is_jpeg_2000) and _is_tiled_rgb(first)):
+            return TiledTiff(path, levels)
+    if is_mistagged:
+        raise SlideError(f"{path}: JPEG strips in YCbCr that are tagged RGB, as by Bio-Formats 6; {EXPORT}")
+    return None
+
+
+def _is_mistagged_jpeg(file: BinaryIO, tags: Tags) -> bool:
+    """Bio-Formats 6 stores whole JFIF streams, which are YCbCr by definition, and tags them RGB."""
+    is_tagged_rgb = tags.get(tiff.COMPRESSION) == JPEG and tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == RGB
+    if not is_tagged_rgb or tags.get(tiff.PLANAR_CONFIGURATION) == SEPARATE_PLANES:
+        return False
+    offsets = tags[tiff.TILEOFFSETS if tiff.TILEOFFSETS in tags else tiff.STRIPOFFSETS]
+    file.seek(np.max(offsets))  # a tile that was not scanned has 0
+    return file.read(10)[6:] == b"JFIF"
 
 
 def _with_own_pixels(scan: Scan) -> Scan:

@@ -15,6 +15,7 @@ full picture, and each further level is a copy that is smaller by its `downsampl
 
 import math
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ from PIL import Image, ImageChops, ImageFilter, ImageOps
 
 SLIDE_SUFFIXES = tuple(".svs .tif .tiff .ndpi .vms .vmu .scn .mrxs .svslide .bif .dcm .czi .avs".split())  # noqa: SIM905
 INSTALL = 'run pip install ".[slides]" in the clone'
+EXPORT = "export the slide as a tiled RGB TIFF or OME-TIFF, from the scanner's viewer or QuPath"
+UNSUPPORTED = re.compile("not supported|Unsupported (?!or missing)")  # how OpenSlide declines a rare kind of file
 EXIF_ORIENTATION = 0x0112  # the tag's number
 SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
 
@@ -365,8 +368,8 @@ def find_openslide() -> ModuleType | None:
     return openslide
 
 
-def open_file(path: Path) -> Scan:
-    """Open a file with OpenSlide if it is a scanner's or a tiled TIFF, and else with Pillow."""
+def open_file(path: Path, format: str = "") -> Scan:
+    """Open a file with OpenSlide if it is a scanner's or a tiled TIFF, else with Pillow. Errors name its `format`."""
     if not os.path.getsize(path):
         raise SlideError(f"{path}: the file is empty; copy it again")
     openslide = find_openslide()
@@ -376,8 +379,9 @@ def open_file(path: Path) -> Scan:
     if scanner_only and openslide is None:
         raise needs_openslide
 
+    vendor = openslide.OpenSlide.detect_format(path) if openslide else None
     try:
-        if openslide is not None and (scanner_only or openslide.OpenSlide.detect_format(path)):
+        if openslide is not None and (scanner_only or vendor):
             return OpenSlideScan(path, openslide.OpenSlide(path))
         return _Picture(Image.open(path), path)
     except Image.DecompressionBombError:
@@ -389,7 +393,12 @@ def open_file(path: Path) -> Scan:
     except Exception as error:
         if openslide is None and suffix in SLIDE_SUFFIXES:  # a TIFF that OpenSlide may read, though Pillow cannot
             raise needs_openslide from None
-        raise SlideError(f"{path}: damaged, or not a slide or image ({error}); copy or export it again") from error
+        kind = f"kind of {format or (vendor or '').title() or suffix} file"
+        if vendor and UNSUPPORTED.search(str(error)):
+            remedy = "export each region as a tiled TIFF, from the scanner's viewer or QuPath"
+            raise SlideError(f"{path}: OpenSlide does not read this {kind} ({error}); {remedy}") from None
+        cause = f"damaged, or a {kind} that is not read ({error})"
+        raise SlideError(f"{path}: {cause}; copy it again, or {EXPORT}") from None
 
 
 def _open_image(image: Image.Image, name: str) -> _Picture:

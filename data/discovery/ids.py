@@ -19,18 +19,18 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..errors import ARRAYS, PICTURES, SLIDES, InputError
 from ..features import FEATURE_SUFFIXES
 from ..images import IMAGE_SUFFIXES
-from ..scans import UNREAD_FORMATS
 from ..tables.cells import examples
 from ..tiling import SLIDE_SUFFIXES
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 SCAN_SUFFIXES = (*SLIDE_SUFFIXES, ".btf", ".tf2", ".tf8", ".qptiff")  # the last four are TIFF under other names
-UNREAD_PICTURES = (".heic", ".heif", ".jxl", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
-UNREAD_ARRAYS = (".npz", ".hdf5", ".pth", ".pkl", ".safetensors", ".tfrecords")
-KNOWN_SUFFIXES = (*IMAGE_SUFFIXES, *SCAN_SUFFIXES, *FEATURE_SUFFIXES, *UNREAD_PICTURES, *UNREAD_FORMATS, *UNREAD_ARRAYS)
+PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, *PICTURES.suffixes)  # whether they are read or not
+INPUT_SUFFIXES = (*PICTURE_SUFFIXES, *SCAN_SUFFIXES, *SLIDES.suffixes, *FEATURE_SUFFIXES)
+KNOWN_SUFFIXES = (*INPUT_SUFFIXES, *ARRAYS.suffixes, ".ome", ".features")
+TIATOOLBOX_FEATURES = re.compile(r"(.+)\.features(\.\d+)?\.npy")  # with the number of the encoder's output, or not
 
 SIGN = re.compile(r"[\W_]")  # where one word of a name ends
 WORD = re.compile(r"[^\W_]+")
@@ -55,6 +55,7 @@ PLACE = re.compile(
 )
 TWO_NUMBERS = re.compile(r"(?P<slide>.*?)(?:^|(?P<sign>[-_]))(?P<first>\d+)(?(sign)(?P=sign)|[-_])(?P<second>\d+)")
 TILE_WORDS = ("", "tile", "patch")  # in front of two numbers, these name no slide
+SCALE = re.compile(r"[\d.]+x|x[\d.]+|level[-_ ]?\d+", re.IGNORECASE)  # as a folder's name: 20x, level_0
 SMALLEST_STEP = 16  # pixels; numbers that move in such steps are coordinates
 
 
@@ -69,7 +70,9 @@ def stem(name: str) -> str:
 
 
 def slide_name(file: str) -> str:
-    """The id of a slide that is this one file: its stem, where `.ome.tif` counts as one suffix."""
+    """The id of a slide that is this one file: its stem, where `.ome.tif` and `.features.npy` count as one suffix."""
+    if features := TIATOOLBOX_FEATURES.fullmatch(file):
+        return composed(features[1])
     name = stem(file)
     return stem(name) if name.lower().endswith(".ome") else name
 
@@ -153,15 +156,15 @@ class Ids:
 
 def _key(name: str) -> str:
     """What all spellings of one name share. Leading zeros count: 007 is not 7."""
-    key = unicodedata.normalize("NFKC", _bare(name).rpartition("/")[2]).casefold().strip()
+    key = unicodedata.normalize("NFKC", bare(name).rpartition("/")[2]).casefold().strip()
     number = SPREADSHEET_NUMBER.fullmatch(key)
     return number[1] if number else key
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     """A name or a path without the suffixes of known formats, and with `/` between its folders."""
     name = composed(name).replace("\\", "/")
-    while name.lower().endswith((*KNOWN_SUFFIXES, ".ome")) and stem(name) != name:
+    while name.lower().endswith(KNOWN_SUFFIXES) and stem(name) != name:
         name = stem(name)
     return name
 
@@ -170,8 +173,8 @@ def _only(fitting: list[str], name: str, path: str) -> str:
     """The one of these ids that a name means. Its capitals and folders decide, where several have its key."""
     if len(fitting) == 1:
         return fitting[0]
-    place = "/" + _bare(path or name)
-    closest = [id for id in fitting if place.endswith("/" + _bare(id))]
+    place = "/" + bare(path or name)
+    closest = [id for id in fitting if place.endswith("/" + bare(id))]
     if len(closest) != 1:
         raise InputError(
             f"{path or name} could be the id {fitting[0]!r} or {fitting[1]!r}; spell it as the table spells one of them"
@@ -288,6 +291,15 @@ def _slides_of_numbered(folder: str, numbered: list[re.Match[str]]) -> list[str]
         f"{folder}: patches named like {numbered[0].string} are either of {few} or of "
         f"{examples(sorted(set(by_count)))} ({remedy}); give one of these flags"
     )
+
+
+def are_within_tile(folder: str, files: list[str]) -> bool:
+    """Whether a folder such as 1_0 holds that tile's finer ones, such as 2_0.jpg to 3_1.jpg, as DSMIL cuts them."""
+    numbered = _with_two_numbers([folder, *(stem(os.path.basename(file)) for file in files)])
+    if not numbered or any(match["slide"] for match in numbered):
+        return False
+    coarse, *fine = ((int(match["first"]), int(match["second"])) for match in numbered)
+    return any(all((x // zoom, y // zoom) == coarse for x, y in fine) for zoom in (2, 4, 8, 16))
 
 
 def _are_hashed(stems: list[str]) -> bool:

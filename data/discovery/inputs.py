@@ -12,10 +12,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ..errors import INPUT_ERRORS, InputError
-from ..images import is_image, listing
+from PIL import Image
+
+from ..errors import INPUT_ERRORS, InputError, refuse_lfs_pointers, why_unread
+from ..features import FEATURE_SUFFIXES
+from ..images import listing
+from ..tables.cells import examples
 from ..tables.table import CaseTable, read_captioned_cases, read_cases
-from .ids import TIFF_SUFFIXES, UNREAD_PICTURES, Closeness, are_numbers, slide_name
+from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, TIFF_SUFFIXES, Closeness, are_numbers, slide_name
 from .slides import (
     KINDS,
     LISTED,
@@ -42,11 +46,10 @@ from .walk import (
     LARGEST_PATCH,
     Folder,
     LeftOut,
+    folders_below,
     is_dicom,
-    list_folder,
     name_left_out,
     walk,
-    why_unread,
 )
 
 NO_CASES = "none"  # for --cases: every slide by itself
@@ -110,26 +113,34 @@ class SlideFinder:
         unread = []
         left_out = []
         for one in contents.left_out:
-            folder, file = os.path.split(one.path)
-            name = slide_name(file) if why_unread(file) else file
+            folder = os.path.dirname(one.path)
             patches = patches_in.get(folder if folder in patches_in or self.layout != "one" else str(contents.path))
-            if file.lower().endswith(UNREAD_PICTURES) and patches is not None:
-                if name not in map(slide_name, map(os.path.basename, patches)):
+            if one.stands_for.lower().endswith(PICTURE_SUFFIXES) and patches is not None:
+                if slide_name(one.stands_for) not in map(slide_name, map(os.path.basename, patches)):
                     patches.append(one.path)  # reading it fails, so the slide's result names the tissue that it lacks
-                left_out.append(one)
-            elif one.is_lost and name not in names and name not in contents.lost:
-                contents.lost[name] = f"{one.path}: {one.why}"
-                table = self._table_for(folder)
-                above = folders_to(Folder(folder, ()), table)
-                unread.append(candidate(Source(name, "slide", [one.path]), one.path, above, table))
-            else:
-                left_out.append(one)
+            elif one.stands_for:
+                slide = self._unread_slide(one)
+                if slide.source.id not in names:
+                    unread.append(slide)
+                    if one.fails and slide.source.id not in contents.lost:
+                        contents.lost[slide.source.id] = f"{one.path}: {one.why}"
+                        continue
+            left_out.append(one)
         contents.left_out = left_out
 
         if not contents.candidates and not contents.lost:
             others = _but_for(left_out)
             raise InputError(f"{contents.path}: holds no images, slide files or feature files{others}; check the path")
         return unread
+
+    def _unread_slide(self, one: LeftOut) -> Candidate:
+        """The slide that it would be, if it could be read."""
+        folder = os.path.dirname(one.path) or "."
+        table = self._table_for(folder)
+        file = one.stands_for.lower()
+        name = slide_name(one.stands_for) if file.endswith(INPUT_SUFFIXES) else one.stands_for
+        source = Source(name, "features" if file.endswith(FEATURE_SUFFIXES) else "slide", [one.path])
+        return candidate(source, one.path, folders_to(Folder(folder, ()), table), table)
 
     def _cases(self, found: list[Contents], unread: list[Candidate]) -> dict[Candidate, Source | None]:
         """The first slide of each case -> that case, and its other slides -> None."""
@@ -182,7 +193,9 @@ class SlideFinder:
             folders = walk(home, self._table_for(home).ids, depth=int(in_folders))
             prepare(folders, self._table_for, self.layout)
             for folder in folders:
-                for one in candidates_in(folder, self._table_for(folder.path), self.layout, self.patch_size):
+                readable = candidates_in(folder, self._table_for(folder.path), self.layout, self.patch_size)
+                unread = [one for one in folder.left_out if one.stands_for.lower().endswith(INPUT_SUFFIXES)]
+                for one in [*readable, *map(self._unread_slide, unread)]:
                     if one.match:
                         slides[one.match.id].append(one)
         return slides
@@ -196,6 +209,20 @@ def _lacking(slide: Source, missing: Collection[str]) -> Source:
 def _but_for(left_out: list[LeftOut]) -> str:
     """For the error that a folder holds nothing: what it does hold."""
     return f" but the likes of {left_out[0].path} ({left_out[0].why})" if left_out else ""
+
+
+def same_id(first: Source, second: Source) -> str:
+    """What to tell someone whose two inputs have one id."""
+    files = [*first.files[:1], *second.files[:1]]
+    both = f"two inputs have the id {first.id!r} ({examples(files)})"
+    paths = [Path(os.path.abspath(file)).parent.parts for file in files]
+    folders = next((names for names in zip(*paths, strict=False) if len(set(names)) > 1), None)
+    if not folders:
+        return f"{both}; rename one"
+    return (
+        f"{both}; if each folder is a case, list their names ({', '.join(folders)}, ...) in a file, one a line, "
+        "and give the folder above them with --cases FILE; otherwise rename one, or name one folder"
+    )
 
 
 def reading_of(sources: list[Source], path: Path | str) -> str:
@@ -317,28 +344,66 @@ def _doubles(other: Candidate, slide: Candidate) -> bool:
 # Photos
 
 
-def find_photos(paths: Sequence[Path]) -> list[Contents]:
-    """For each path: the photo that it is, or those directly in that folder."""
+def find_photos(paths: Sequence[Path], notice: Callable[[str], None] = lambda _: None) -> list[Contents]:
+    """For each path: the photo that it is, or all those below that folder.
+
+    A photo's id is its path below the folder that was given. Where the paths given would make one id stand for two
+    photos, or two for one, the ids are the paths below the folder that holds them all.
+    """
     found = [Contents(path) for path in paths]
     for contents in found:
         with contents.catching():
-            check_exists(contents.path)
-            if not contents.path.is_dir():
-                contents.sources = [Source(contents.path.name, "photo", [str(contents.path)])]
-                continue
-            folder = Folder(str(contents.path), ())
-            list_folder(folder)
-            if not folder.images:
-                others = _but_for(folder.left_out)
-                raise InputError(f"{contents.path}: holds no photos{others}; name the folder that they lie in")
-            contents.sources = [Source(os.path.basename(file), "photo", [file]) for file in folder.paths(folder.images)]
-            lost = [one for one in folder.left_out if one.is_lost]
-            contents.lost = {os.path.basename(one.path): f"{one.path}: {one.why}" for one in lost}
+            _find_photos_at(contents)
+    name_left_out([one for contents in found for one in contents.left_out], notice)
+
+    homes = [Path(os.path.abspath(path if os.path.isdir(path) else path.parent)) for path in paths]
+    file_of: set[tuple[str, str]] = set()
+    for home, contents in zip(homes, found, strict=True):
+        ids = [*(source.id for source in contents.sources), *contents.lost]
+        file_of.update((id, os.path.join(home, id)) for id in ids)
+    if len(file_of) == len({id for id, _ in file_of}) == len({file for _, file in file_of}):
+        return found
+
+    above = os.path.commonprefix([home.parts for home in homes])
+    notice(f"as names repeat, each photo's id is its path below {Path(*above)}")
+    for home, contents in zip(homes, found, strict=True):
+        start = Path(*home.parts[len(above) :])
+        contents.sources = [source._replace(id=(start / source.id).as_posix()) for source in contents.sources]
+        contents.lost = {(start / id).as_posix(): why for id, why in contents.lost.items()}
     return found
+
+
+def _find_photos_at(contents: Contents) -> None:
+    path = contents.path
+    check_exists(path)
+    if not path.is_dir():
+        # Of a camera's raw file, Pillow would read the thumbnail. A plugin may have taught it HEIC.
+        if why_unread(path) and path.suffix.lower() not in Image.registered_extensions():
+            raise InputError(f"{path}: {why_unread(path)}")
+        contents.sources = [Source(path.name, "photo", [str(path)])]
+        return
+
+    photos = []
+    for folder in list(folders_below(str(path))):
+        for name, file in zip(folder.images, folder.paths(folder.images), strict=True):
+            photos.append(Source("/".join([*folder.parts, name]), "photo", [file]))
+        for file in folder.paths([*folder.scans, *folder.dicom, *folder.features]):
+            contents.left_out.append(LeftOut(file, "slides and features are not photos"))
+        for one in folder.left_out:
+            name = one.stands_for.lower()
+            if name.endswith(PICTURE_SUFFIXES) or (one.fails and not name.endswith(INPUT_SUFFIXES)):  # or an album
+                contents.lost[Path(one.path).relative_to(path).as_posix()] = f"{one.path}: {one.why}"
+            else:
+                contents.left_out.append(one)
+
+    if not photos and not contents.lost:
+        raise InputError(f"{path}: holds no photos{_but_for(contents.left_out)}; check the path")
+    if len(photos) > 1:
+        refuse_lfs_pointers([photo.files[0] for photo in photos])
+    contents.sources = photos
 
 
 def is_photo(path: Path | str) -> bool:
     """Whether a path given with no checkpoint is one for PTSN."""
     name = os.path.basename(path).lower()
-    is_picture = is_image(name) or name.endswith(UNREAD_PICTURES)
-    return is_picture and not os.path.isdir(path) and not name.endswith(TIFF_SUFFIXES)
+    return name.endswith(PICTURE_SUFFIXES) and not name.endswith(TIFF_SUFFIXES) and not os.path.isdir(path)

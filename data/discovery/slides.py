@@ -11,15 +11,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import INPUT_ERRORS, InputError, MissingFile
+from ..errors import INPUT_ERRORS, InputError, MissingFile, refuse_lfs_pointers
 from ..images import listing
 from ..tables.cells import examples
 from ..tables.table import CaseTable
 from .ids import (
+    SCALE,
     Closeness,
     Ids,
     Match,
     are_numbers,
+    are_within_tile,
     composed,
     slide_name,
     slides_by_name,
@@ -29,6 +31,7 @@ from .ids import (
 )
 from .walk import (
     CONTAINERS,
+    IS_NO_BAG,
     IS_PREVIEW,
     LARGEST_PATCH,
     Folder,
@@ -40,11 +43,13 @@ from .walk import (
     hold_the_same,
     is_dicom,
     is_preview,
+    is_store,
     largest_lone_patch,
     name_left_out,
+    parts_of,
     scans_among,
+    unread,
     walk,
-    why_unread,
 )
 
 KINDS = {"features": "feature files", "patches": "sets of patches", "slide": "slide files"}  # preferred first
@@ -148,13 +153,15 @@ def resolve(
     """
     # Walk all the folders first, since one may hold the previews of another's slides.
     found = [Contents(path) for path in paths]
-    for contents in found:
+    parts = {Path(composed(str(path.parent)), part) for path in paths for part in parts_of(path)}  # as in folder/*
+    wanted = [contents for contents in found if Path(composed(str(contents.path))) not in parts]
+    for contents in wanted:
         with contents.catching():
             contents.folders = _folders_at(contents.path, table_for, layout)
     prepare([folder for contents in found for folder in contents.folders], table_for, layout)
 
     # Make slides of the files.
-    for contents in found:
+    for contents in wanted:
         with contents.catching():
             if contents.folders:
                 contents.candidates = _candidates_below(contents.folders, table_for, layout, patch_size)
@@ -164,6 +171,12 @@ def resolve(
     # Choose among them: by kind, by closeness to their id, and among the forms and the sets that hold one slide.
     if layout == LISTED:
         _keep_widest_kind([one for contents in found for one in contents.used])
+    for contents in found:
+        with contents.catching():
+            if len(contents.used) > 1:  # one slide fails in its turn, under its own id
+                refuse_lfs_pointers([file for one in contents.used for file in one.source.files])
+        if contents.error:
+            contents.candidates = []
     closest = _closest([one for contents in found for one in contents.used], kinds)
     _drop_twins(found, kinds)
     for contents in found:
@@ -256,8 +269,12 @@ def match_table(
     if contents.error:
         raise contents.error
     if not contents.used:
+        unusable = [one for folder in contents.folders for one in folder.left_out]
+        for one in sorted(unusable, key=lambda one: os.path.basename(one.path)):
+            if one.why not in (IS_PREVIEW, IS_NO_BAG) and listed.ids.has(os.path.basename(one.path)):
+                raise InputError(f"{one.path}: {one.why}")
         raise InputError(
-            f"{table}: no id matches a file (an id is {ids[0]!r}, {_what_is_there(contents)}); "
+            f"{table}: no id matches a file (an id is {ids[0]!r}, {_what_is_there(contents, unusable)}); "
             "name the files {id}_{anything}.jpg, {id}/*.jpg, {id}.svs or features/{id}.npy, or give --files"
         )
 
@@ -280,13 +297,12 @@ def match_table(
     return sources
 
 
-def _what_is_there(contents: Contents) -> str:
-    files = [file for one in contents.candidates for file in one.source.files]
-    if files:
-        return f"a file is {files[0]}"
-    if contents.left_out:
-        return f"and {contents.left_out[0].path} is left out: {contents.left_out[0].why}"
-    return f"{contents.path} holds no images, slides or features"
+def _what_is_there(contents: Contents, unusable: list[LeftOut]) -> str:
+    """One file that could be read, and one for each reason that others cannot."""
+    files = [f"a file is {file}" for one in contents.candidates for file in one.source.files[:1]]
+    path_by_reason = {one.why: one.path for one in unusable}
+    others = [f"{path} is left out: {why}" for why, path in path_by_reason.items()]
+    return "; ".join([*files[:1], *others]) or f"{contents.path} holds no images, slides or features"
 
 
 # From files to candidates
@@ -294,7 +310,7 @@ def _what_is_there(contents: Contents) -> str:
 
 def _folders_at(path: Path, table_for: TableFor, layout: str) -> list[Folder]:
     check_exists(path)
-    if not os.path.isdir(path) or path.suffix.lower() == ".zarr":
+    if not os.path.isdir(path) or is_store(path):
         return []
     ids = table_for(str(path)).ids
     if layout == "auto" and is_preview(path.name) and path.name not in ids:
@@ -335,7 +351,8 @@ def _candidates_below(folders: list[Folder], table_for: TableFor, layout: str, p
     found = []
     outer_of: dict[str, Candidate] = {}  # each subfolder of one slide's patches, and each below it -> that slide
     for folder in folders:
-        if folder.is_empty and folder.parts and not is_preview(folder.name):  # it fails in its turn
+        # An empty folder fails in its turn, but for the logs/ that gdc-client leaves beside each slide.
+        if folder.is_empty and folder.parts and not is_preview(folder.name) and folder.name != "logs":
             found.append(Candidate(Source(folder.name, "patches", []), folder.path))
 
         outer = outer_of.get(os.path.dirname(folder.path))
@@ -361,7 +378,32 @@ def _candidates_below(folders: list[Folder], table_for: TableFor, layout: str, p
         source = Source(root.name, "patches", [file for one in used for file in one.source.files])
         whole = Candidate(source, root.path, nested=[path for one in used for path in one.nested])
         return [whole, *(one for one in found if one.why_unused)]
-    return found
+    return _one_scale_each(found, folders, table_for, layout)
+
+
+def _one_scale_each(found: list[Candidate], folders: list[Folder], table_for: TableFor, layout: str) -> list[Candidate]:
+    """A slide that was cut at several scales is not a slide for each of its subfolders."""
+    by_path = {one.path: one for one in found if one.source.kind == "patches" and one.source.files}
+    below = defaultdict(list)  # a folder -> the candidates that its subfolders are
+    for folder in folders[1:]:
+        if folder.path in by_path:
+            below[os.path.dirname(folder.path)].append(by_path[folder.path])
+
+    fine_tiles: set[Candidate] = set()
+    slides = []
+    for folder in folders:
+        own = below[folder.path]
+        scales = [one.path for one in own if not (one.match or one.why_unused) and SCALE.fullmatch(one.source.id)]
+        if len(scales) > 1 and layout == "auto":
+            raise InputError(f"{examples(scales)} seem to be one slide at several scales; name one of them")
+        if own and all(are_within_tile(os.path.basename(one.path), one.source.files) for one in own):
+            table = table_for(folder.path)
+            source = Source(folder.name, "patches", [file for one in own for file in one.source.files])
+            slides.append(candidate(source, folder.path, folders_to(folder, table)[:-1], table))
+            fine_tiles.update(own)
+            if folder.path in by_path:
+                by_path[folder.path].why_unused = "the slide's finer tiles are used"
+    return [one for one in found if one not in fine_tiles] + slides
 
 
 def candidates_in(folder: Folder, table: CaseTable, layout: str, patch_size: int) -> list[Candidate]:
@@ -459,7 +501,8 @@ def _file_candidate(path: Path, table_for: TableFor, patch_size: int) -> Candida
     """Of a file that is given by itself."""
     kind = file_kind(path, largest_lone_patch(patch_size))
     if not kind:
-        why = why_unread(path.name) or "not an image, a slide file or a feature file; see docs/data.md"
+        known = unread(str(path))
+        why = known.why if known else "not an image, a slide file or a feature file; see docs/data.md"
         raise InputError(f"{path}: {why}")
     source = Source(slide_name(path.name), kind, [str(path)])
     if kind == "patches":  # one patch is no slide of a case

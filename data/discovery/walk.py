@@ -7,20 +7,31 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import INPUT_ERRORS
+from ..errors import ARRAYS, INPUT_ERRORS, PACKED, UNFINISHED, why_unread
 from ..features import FEATURE_SUFFIXES, NoBag, feature_shape, read_features
-from ..images import CLUTTER, image_size, is_image, opened
-from ..scans import DICOM_PREAMBLE, UNREAD_FORMATS, has_dicom_mark
+from ..images import CLUTTER, image_size, is_image, listing, opened
+from ..scans import DICOM_PREAMBLE, has_dicom_mark
 from ..tables.cells import examples
 from ..tiling import Slide
-from .ids import SCAN_SUFFIXES, SIGN, TIFF_SUFFIXES, UNREAD_ARRAYS, UNREAD_PICTURES, Ids, composed, slide_name, stem
+from .ids import (
+    INPUT_SUFFIXES,
+    SCAN_SUFFIXES,
+    SIGN,
+    TIATOOLBOX_FEATURES,
+    TIFF_SUFFIXES,
+    Ids,
+    composed,
+    slide_name,
+    stem,
+)
 
 DEPTH = 4  # levels of folders that are searched, a slide's own folder included
 
@@ -34,6 +45,17 @@ PROBES = 3  # of a folder's feature files that are named alike, this many are op
 
 IS_PREVIEW = "previews and masks are not tissue"
 IS_NO_BAG = "no patch features [n, width] inside, but coordinates or other data"
+IS_TILE_PYRAMID = (
+    "a Deep Zoom or Zoomify pyramid, which is not read; give the slide that it was made from, "
+    "or one level's folder as patches"
+)
+
+INDEX_SUFFIXES = (".vms", ".vmu", ".ndpis", ".afi")  # text that names the files with the pixels
+NAMED_FILE = re.compile(r"[=>] *([^=<>\n]+\.[A-Za-z]+)")  # ImageFile=a.jpg, or <Path>a.svs</Path>
+HEAD_BYTES = 2**17  # of a text: enough for an index, or for two rows of features
+DECIMAL = re.compile(r"[\s\"]*-?\d+\.\d+(e[-+]?\d+)?[\s\"]*", re.IGNORECASE)
+FEWEST_FEATURES = 8  # a row with this many decimals may be a patch's features
+HEAVY_BYTES = 50 * 2**20  # a file of this weight may be a slide, whatever its suffix
 
 LARGEST_PATCH = 2048  # pixels; a larger image is a slide
 LARGEST_PATCH_BYTES = 2**20  # the same for an image whose size cannot be read
@@ -41,7 +63,6 @@ LARGEST_TILED_PATCH = 512  # and for a TIFF that is stored in tiles, as scanners
 
 TILE_WIDTH = 322  # the numbers of two TIFF tags
 SUB_IMAGES = 330
-
 
 SERIES_UID = (0x0020, 0x000E)  # DICOM tags, as group and element
 SEQUENCE_END = (0xFFFE, 0xE0DD)
@@ -54,7 +75,8 @@ class LeftOut(NamedTuple):
 
     path: str
     why: str
-    is_lost: bool = False  # it may be a slide or photo, which now gets no caption
+    stands_for: str = ""  # if it may be an input, that input's file name: a.svs for a.svs.part
+    fails: bool = False  # captioning gives it a result with the status error, and not just a notice
 
 
 @dataclass
@@ -63,6 +85,7 @@ class Folder:
 
     path: str
     parts: tuple[str, ...]  # the names of the folders on the way from the root, its own last
+    files: list[str] = field(default_factory=list)  # all that are not hidden, inputs or not
     images: list[str] = field(default_factory=list)
     scans: list[str] = field(default_factory=list)  # in a scanner's own format
     dicom: list[str] = field(default_factory=list)
@@ -94,11 +117,39 @@ def walk(root: str, ids: Ids, depth: int = DEPTH) -> list[Folder]:
     What is named exactly after one of the `ids` is not taken for a preview by its name. To tell the previews that
     have other names takes all the folders of a job: pass them to `drop_pictures_of_slides`.
     """
-    folders: list[Folder] = []
+    folders = list(folders_below(root, depth))
+    for folder in folders:
+        _drop_named_previews(folder, ids)
+        _drop_other_arrays(folder)
+    return folders
 
-    def visit(folder: Folder, real_paths: list[str]) -> None:
-        subfolders = list_folder(folder)
-        folders.append(folder)
+
+def files_below(path: Path | str) -> Iterator[str]:
+    """A file itself, or a folder's files at any depth. A folder is listed only when its turn comes."""
+    if not os.path.isdir(path) or is_store(path):
+        yield str(path)
+        return
+    for folder in folders_below(str(path)):
+        yield from folder.paths(folder.files)
+
+
+def folders_below(root: str, depth: int | None = None) -> Iterator[Folder]:
+    """The root and the folders below it, each before its subfolders. Its `left_out` is whole only at the end."""
+    waiting: list[tuple[Folder, Folder | None, list[str]]] = [(Folder(root, ()), None, [os.path.realpath(root)])]
+    while waiting:
+        folder, parent, real_paths = waiting.pop()  # the real paths are those of the folders on the way to it
+        try:
+            subfolders = _list_folder(folder)
+        except OSError as error:
+            if parent is None:
+                raise
+            why = f"the folder cannot be read ({error.strerror}); check its permissions"
+            parent.left_out.append(
+                LeftOut(folder.path, why) if folder.name == "lost+found" else _lost(folder.path, why)
+            )
+            continue
+
+        below = []
         for entry in subfolders:
             # A link to a folder that we are in, or to one above it, would never end.
             real = os.path.realpath(entry) if entry.is_symlink() else os.path.join(real_paths[-1], entry.name)
@@ -106,50 +157,117 @@ def walk(root: str, ids: Ids, depth: int = DEPTH) -> list[Folder]:
                 folder.left_out.append(LeftOut(entry.path, "a link back to a folder that holds it"))
             elif len(folder.parts) == depth:
                 why = f"over {depth} folders deep; name a nearer folder (in training, with --files)"
-                folder.left_out.append(LeftOut(entry.path, why, is_lost=True))
+                folder.left_out.append(_lost(entry.path, why))
             else:
-                try:
-                    visit(Folder(entry.path, (*folder.parts, entry.name)), [*real_paths, real])
-                except OSError as error:
-                    why = f"the folder cannot be read ({error.strerror}); check its permissions"
-                    folder.left_out.append(LeftOut(entry.path, why, is_lost=entry.name != "lost+found"))
-
-    visit(Folder(root, ()), [os.path.realpath(root)])
-    for folder in folders:
-        _drop_named_previews(folder, ids)
-        _drop_other_arrays(folder)
-    return folders
+                below.append((Folder(entry.path, (*folder.parts, entry.name)), folder, [*real_paths, real]))
+        waiting += reversed(below)
+        yield folder
 
 
-def list_folder(folder: Folder) -> list[os.DirEntry]:
+def _list_folder(folder: Folder) -> list[os.DirEntry]:
     """Put a folder's files into its lists, and return its subfolders, those with the usual names first."""
     with os.scandir(folder.path) as scan:
         entries = {one.name: one for one in scan if not one.name.startswith(".") and one.name.lower() not in CLUTTER}
     folder.is_empty = not entries
+    parts = {part for entry in entries.values() for part in parts_of(entry.path)}
 
     subfolders = []
     for name in sorted(entries):
         entry = entries[name]
-        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-        if not is_folder and is_image(name):
-            folder.images.append(name)
+        is_folder = (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) and not is_store(name)
+        if not is_folder:
+            folder.files.append(name)
+        if composed(name) in parts:
             continue
-        unread = why_unread(name)
-        if unread and (not is_folder or name.lower().endswith(".zarr")):
-            folder.left_out.append(LeftOut(entry.path, unread, is_lost=not name.lower().endswith(UNREAD_ARRAYS)))
-        elif is_folder:
-            # Two formats keep a slide's data in a folder beside its file.
-            if f"{name}.mrxs" not in entries and f"{name[1:-1]}.vsi" not in entries:
-                subfolders.append(entry)
+        if is_folder:
+            subfolders.append(entry)
+        elif is_image(name):
+            folder.images.append(name)
         elif name.lower().endswith(FEATURE_SUFFIXES):
             folder.features.append(name)
         elif is_dicom(entry.path):
             folder.dicom.append(name)
         elif name.lower().endswith(SCAN_SUFFIXES):
             folder.scans.append(name)
-        elif entry.is_symlink() and not os.path.exists(entry):
-            folder.left_out.append(LeftOut(entry.path, "a link that leads nowhere; mend or remove it", is_lost=True))
+        elif name.endswith(".dzi") and f"{name.removesuffix('.dzi')}_files" in entries:
+            continue  # that folder speaks for both
+        elif left_out := unread(entry.path):
+            folder.left_out.append(left_out)
+
+    # Each level of these pyramids is a folder of tiles, which would pass for a slide.
+    if "TileGroup0" in entries or _is_deep_zoom(folder, subfolders):
+        name = folder.name.removesuffix("_files")
+        folder.left_out.append(LeftOut(folder.path, IS_TILE_PYRAMID, f"{name}.dzi", fails=True))
+        return []
     return sorted(subfolders, key=lambda entry: entry.name not in CONTAINERS)
+
+
+def _is_deep_zoom(folder: Folder, subfolders: list[os.DirEntry]) -> bool:
+    """a_files/ has a numbered folder for each level. Numbered slides have no a.dzi, and more than the tile 0_0."""
+    names = [entry.name for entry in subfolders]
+    if not folder.name.endswith("_files") or len(names) < 2 or not all(name.isdecimal() for name in names):
+        return False
+    if os.path.exists(os.path.abspath(folder.path).removesuffix("_files") + ".dzi"):
+        return True
+    coarsest = os.path.join(folder.path, min(names, key=int))
+    return [stem(name) for name in listing(coarsest)] == ["0_0"]
+
+
+def parts_of(path: Path | str) -> list[str]:
+    """The names of the files and folders beside this file that belong to it, and are no inputs of their own."""
+    name = composed(os.path.basename(path))
+    own, suffix = os.path.splitext(name)
+    if suffix.lower() in INDEX_SUFFIXES:
+        return [file for file in NAMED_FILE.findall(composed(_head(path))) if file != name]
+    if suffix.lower() in (".mrxs", ".aria2"):  # aria2 gives a file its final name at once
+        return [own]
+    if suffix.lower() == ".vsi":
+        return [f"_{own}_"]
+    features = TIATOOLBOX_FEATURES.fullmatch(name)
+    return [f"{features[1]}.position.npy"] if features else []
+
+
+def is_store(path: Path | str) -> bool:
+    """Whether a folder of this name is one file to its users: a Zarr store, or what Safari is downloading."""
+    return os.fspath(path).lower().endswith((".zarr", ".download"))
+
+
+def unread(path: str) -> LeftOut | None:
+    """For a file that no reader takes: what it is, and the remedy. None if nothing says that it may be an input."""
+    name = os.path.basename(path)
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix == ".zarr" and os.path.isdir(f"{path}/tables") and not os.path.isdir(f"{path}/0"):  # 0 would be pixels
+        return LeftOut(path, "LazySlide's stores are not read; save each one's feature table as .npy or .h5")
+    if suffix in (".csv", ".tsv") and _has_rows_of_decimals(path):
+        return LeftOut(path, f"tables of numbers are not read; {ARRAYS.remedy}")
+
+    if why := why_unread(name):
+        if suffix in INPUT_SUFFIXES:
+            return _lost(path, why)
+        inner = stem(name).removesuffix("_")  # gsutil writes a.svs_.gstmp
+        holds_input = suffix in (*PACKED.suffixes, *UNFINISHED.suffixes) and inner.lower().endswith(INPUT_SUFFIXES)
+        return LeftOut(path, why, inner if holds_input else "")
+    if not os.path.exists(path):
+        return _lost(path, "a link that leads nowhere; mend or remove it")
+    if _bytes_in(path) > HEAVY_BYTES:
+        return LeftOut(path, "large files of no format that is read; see docs/data.md")
+    return None
+
+
+def _lost(path: str, why: str) -> LeftOut:
+    return LeftOut(path, why, os.path.basename(path), fails=True)
+
+
+def _head(path: Path | str) -> str:
+    """How a text begins. It is empty for a file that cannot be read."""
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(HEAD_BYTES).decode(errors="surrogateescape")
+    return ""
+
+
+def _has_rows_of_decimals(path: str) -> bool:
+    second_line = _head(path).partition("\n")[2].partition("\n")[0]  # the first may be a header
+    return sum(bool(DECIMAL.fullmatch(cell)) for cell in re.split("[,;\t]", second_line)) >= FEWEST_FEATURES
 
 
 def name_left_out(left_out: Iterable[LeftOut], notice: Callable[[str], None]) -> None:
@@ -195,7 +313,11 @@ def _drop_other_arrays(folder: Folder) -> None:
 
     for (last_word, suffix), names in alike.items():
         probes = folder.paths(names[:: len(names) // PROBES + 1])
-        are_coordinates = suffix == ".npy" and last_word in ("coords", "coordinates")  # [n, 2] would pass for a bag
+        are_coordinates = suffix == ".npy" and last_word in (
+            "coords",
+            "coordinates",
+            "position",
+        )  # [n, 2] is like a bag
         if are_coordinates or all(_is_no_bag(path) for path in probes):
             folder.others += names
     folder.features = folder.without(folder.features, folder.others, IS_NO_BAG)
@@ -283,18 +405,6 @@ def _bytes_in(path: Path | str) -> int:
         return os.stat(path).st_size
     except OSError:
         return 0
-
-
-def why_unread(name: str) -> str | None:
-    """For a picture, slide or array in a format that nothing here reads: which format, and the remedy."""
-    suffix = os.path.splitext(name)[1].lower()
-    if suffix in UNREAD_PICTURES:
-        return f"{suffix} pictures are not read; save them as JPEG or PNG"
-    if suffix in UNREAD_FORMATS:
-        return f"{suffix} slides are not read; export them as tiled TIFF"
-    if suffix in UNREAD_ARRAYS:
-        return f"{suffix} files are not read; if they hold features, save them as .npy, .pt or .h5"
-    return None
 
 
 def _is_no_bag(path: str) -> bool:

@@ -21,7 +21,7 @@ from PIL import Image
 from plaincap.data.arrays import is_picture, memory_bag, memory_photo, snapshot
 from plaincap.data.bags import Bag, Refused, open_bag
 from plaincap.data.discovery.ids import slide_name
-from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos, reading_of
+from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos, reading_of, same_id
 from plaincap.data.discovery.slides import Contents, Source, slides_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.features import Encoding, encoding_of
@@ -151,8 +151,7 @@ def distinct(inputs: Iterable[Input]) -> list[Input]:
             if earlier == one:
                 continue
             if earlier is not None:
-                both = f"{earlier.files[:1]} and {one.files[:1]}"
-                raise InputError(f"two inputs have the id {one.id!r}, {both}; rename one, or name one folder")
+                raise InputError(same_id(earlier, one))
             sources[one.id] = one
         kept.append(one)
     return kept
@@ -526,7 +525,7 @@ class PhotoCaptioner(Captioner):
     OPTIONS = (*Captioner.OPTIONS, "word_bonus", "graphs")
 
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
-        return find_photos
+        return partial(find_photos, notice=notice)
 
     def name_of(self, file: str) -> str:
         return file

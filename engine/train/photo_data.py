@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.errors import INPUT_ERRORS
+from plaincap.data.errors import INPUT_ERRORS, refuse_lfs_pointers
 from plaincap.data.images import open_image, read_photo
 from plaincap.data.tables.photos import Photo
 from plaincap.data.vocab import Vocab
@@ -29,6 +29,7 @@ LOSS_PHOTOS = 500  # the validation loss is measured on at most this many
 
 def readable(photos: Sequence[Photo], world: World, note: Callable[[str, str], None] = name_fault) -> list[Photo]:
     """Those that decode. One bad file should be named now, not stop the run in a day."""
+    refuse_lfs_pointers([photo.path for photo in photos])
 
     def check(photo: Photo) -> bool:
         try:

@@ -138,30 +138,78 @@ def test_each_level_of_a_pyramid_in_subifds_gives_its_own_pixels(tmp_path, monke
                 assert np.array_equal(patch, on_white[y : y + 100, x : x + 100])
 
 
-@pytest.mark.parametrize(("format", "compression"), [("JPEG", 7), ("JPEG2000", 33005)])
-def test_jpeg_tiles_in_subifds(tmp_path, format, compression):
+def write_coded(path, levels, format, compression, photometric, **coding):
+    """An OME-TIFF whose tiles are whole JPEG or JPEG 2000 streams."""
+
     def encoded(level):
         for y in range(0, level.height, 128):
             for x in range(0, level.width, 256):
                 file = io.BytesIO()
-                level.crop((x, y, x + 256, y + 128)).save(file, format, no_jp2=True)
+                level.crop((x, y, x + 256, y + 128)).save(file, format, no_jp2=True, **coding)
                 yield file.getvalue()
 
     # tifffile cannot encode these without imagecodecs, so it stores them as Deflate, and the tags are put right.
-    path = tmp_path / "a.ome.tif"
     with tifffile.TiffWriter(path) as file:
-        for level, place in (scene(), {"subifds": 1, "metadata": scale(0.5)}), (scene().reduce(2), {"subfiletype": 1}):
+        for number, level in enumerate(levels):
+            place = {"subfiletype": 1} if number else {"subifds": len(levels) - 1 or None, "metadata": scale(0.5)}
             shape = (level.height, level.width, 3)
             file.write(encoded(level), shape=shape, dtype="u1", compression="zlib", **TILED, **place)
     with tifffile.TiffFile(path, mode="r+") as file:
-        for page in file.pages[0], file.pages[0].pages[0]:
+        for page in file.pages[0], *(file.pages[0].pages or ()):
             page.tags["Compression"].overwrite(compression)
-            page.tags["PhotometricInterpretation"].overwrite(6 if format == "JPEG" else 2)
+            page.tags["PhotometricInterpretation"].overwrite(photometric)
+    return path
 
+
+@pytest.mark.parametrize("steps", [(1,), (1, 2)])
+@pytest.mark.parametrize(
+    ("format", "compression", "photometric", "coding"),
+    [
+        ("JPEG", 7, 6, {}),
+        ("JPEG", 7, 2, {"keep_rgb": True}),
+        ("JPEG", 7, 2, {"subsampling": "4:2:0"}),  # as by Bio-Formats 6: YCbCr, and tagged RGB
+        ("JPEG", 7, 2, {"subsampling": "4:4:4"}),
+        ("JPEG2000", 33005, 2, {}),
+    ],
+)
+def test_jpeg_tiles_keep_their_colours(tmp_path, capfd, steps, format, compression, photometric, coding):
+    levels = [scene().reduce(step) for step in steps]
+    path = write_coded(tmp_path / "a.ome.tif", levels, format, compression, photometric, **coding)
     assert bag(path).places.tolist() == BLOCK
-    with bag(path, mpp=1).open() as slide:
-        expected = np.asarray(scene().reduce(2), int)[128:256, 128:256]
+    with bag(path, mpp=0.5 * steps[-1]).open() as slide:
+        start = 256 // steps[-1]
+        expected = np.asarray(levels[-1], int)[start : start + 128, start : start + 128]
         assert np.abs(slide.read(256, 256) - expected).mean() < 6
+    assert capfd.readouterr().err == ""
+
+
+def test_mistagged_jpeg_strips_are_refused_as_such(tmp_path):
+    strip = io.BytesIO()
+    scene().save(strip, "JPEG", subsampling="4:4:4")
+    layout = {"shape": PIXELS.shape, "dtype": "u1", "rowsperstrip": len(PIXELS), "compression": "zlib"}
+    path = write_ome(tmp_path, scale(0.5), iter([strip.getvalue()]), **layout)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        file.pages[0].tags["Compression"].overwrite(7)
+    with pytest.raises(SlideError, match="a.ome.tif: JPEG strips .* Bio-Formats 6; export"):
+        len(bag(path))
+
+
+def test_a_sound_file_that_openslide_declines_is_not_called_damaged(tmp_path):
+    regions = "".join(
+        f'<image><pixels><dimension sizeX="256" sizeY="256" r="0" ifd="{page}"/></pixels>'
+        f'<view sizeX="{side}" sizeY="{side}" offsetX="{200_000 * page + 1}" offsetY="1"/><scanSettings>'
+        f"<objectiveSettings><objective>{2_560_000 // side}</objective></objectiveSettings><illuminationSettings>"
+        "<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings></image>"
+        for page, side in enumerate([64_000, 128_000])
+    )
+    space = "http://www.leica-microsystems.com/scn/2010/10/01"
+    xml = f'<scn xmlns="{space}"><collection sizeX="900000" sizeY="900000">{regions}</collection></scn>'
+    with tifffile.TiffWriter(tmp_path / "a.scn") as file:
+        for description in xml, None:
+            file.write(PIXELS[:256, :256], description=description, metadata=None, **TILED)
+    with pytest.raises(SlideError, match="does not read this kind of Leica file .*; export each region") as caught:
+        len(bag(tmp_path / "a.scn"))
+    assert "damaged" not in str(caught.value).removeprefix(str(tmp_path))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -185,11 +233,11 @@ def test_any_file_of_a_dicom_series_gives_the_whole_slide(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", [".dcm", ""])
 def test_dicom_with_an_old_openslide_or_none(tmp_path, monkeypatch, suffix):
     path = write_dicom(tmp_path, scene(), suffix=suffix)[0]
-    monkeypatch.setattr(openslide, "__library_version__", "3.4.1")
-    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.0 or later, not 3.4.1; run pip"):
+    monkeypatch.setattr(openslide, "__library_version__", "4.0.0")  # which mistakes some slides' colours
+    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.1 or later, not 4.0.0; run pip"):
         len(bag(path))
     monkeypatch.setitem(sys.modules, "openslide", None)
-    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.0 or later; run pip"):
+    with pytest.raises(SlideError, match="DICOM slides need OpenSlide 4.0.1 or later; run pip"):
         len(bag(path))
 
 
