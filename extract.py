@@ -103,7 +103,7 @@ def not_yet_done(sources: Sequence[Source], encoding: Encoding, args: argparse.N
             header = read_header(path)
         except NoBag:
             header = Header(0, 0)
-        except (FileNotFoundError, InputError):
+        except (FileNotFoundError, InputError):  # it is missing, or cut off
             todo.append(source)
             continue
 

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from .errors import InputError, MissingExtra
+from .errors import InputError, MissingExtra, refuse_lfs_pointers
 from .tiling import SAME_SCALE
 
 FEATURE_SUFFIXES = (".npy", ".pt", ".h5")
@@ -148,6 +148,7 @@ def _plain_errors(path: Path) -> Iterator[None]:
     except (MissingExtra, MemoryError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # each library has its own, and torch's message advises loading unsafely
+        refuse_lfs_pointers([path])
         if isinstance(error, pickle.UnpicklingError) or "Python objects" in str(error):
             raise InputError(f"{path}: holds pickled objects, or is damaged; save one plain [n, width] array") from None
         raise InputError(f"{path}: truncated, damaged or not a {path.suffix} file; copy or extract it again") from None

@@ -27,7 +27,7 @@ def source_of(wait):
     """From "file.py:12 why", the text of that line, which stays the same when the file changes elsewhere."""
     name, number = wait.split()[0].split(":")
     root = Path(sys.path[0])
-    for path in [root / name, root / "engine" / name, root / "nets" / name]:
+    for path in [root / name, *root.glob(f"engine/**/{name}"), root / "nets" / name]:
         if path.exists():
             return f"{name}: {path.read_text().splitlines()[int(number) - 1].strip()}"
     return wait

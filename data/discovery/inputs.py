@@ -19,7 +19,7 @@ from ..features import FEATURE_SUFFIXES
 from ..images import listing
 from ..tables.cells import examples
 from ..tables.table import CaseTable, read_captioned_cases, read_cases
-from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, TIFF_SUFFIXES, Closeness, are_numbers, slide_name
+from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, Closeness, are_numbers, slide_name
 from .slides import (
     KINDS,
     LISTED,
@@ -401,9 +401,3 @@ def _find_photos_at(contents: Contents) -> None:
     if len(photos) > 1:
         refuse_lfs_pointers([photo.files[0] for photo in photos])
     contents.sources = photos
-
-
-def is_photo(path: Path | str) -> bool:
-    """Whether a path given with no checkpoint is one for PTSN."""
-    name = os.path.basename(path).lower()
-    return name.endswith(PICTURE_SUFFIXES) and not name.endswith(TIFF_SUFFIXES) and not os.path.isdir(path)

@@ -15,10 +15,11 @@ import numpy as np
 from PIL import Image
 
 from ..errors import INPUT_ERRORS, InputError
+from ..errors import SLIDES as UNREAD_SLIDES
 from ..images import is_image, open_image
 from .ids import PICTURE_SUFFIXES, TIFF_SUFFIXES
 from .slides import check_exists
-from .walk import file_kind, folders_below
+from .walk import file_kind, files_below
 
 T = TypeVar("T")
 SLIDES = "slides"
@@ -48,7 +49,7 @@ def subject_of(paths: Sequence[Path]) -> str | None:
     for file in _files_at(paths):
         if file.lower().endswith(PICTURE_SUFFIXES):
             pictures[os.path.dirname(file)].append(file)
-        elif file_kind(file):
+        elif file_kind(file) or file.lower().endswith(UNREAD_SLIDES.suffixes):
             slides.append(file)
     if sum(map(len, pictures.values())) <= PREVIEWS * len(slides):
         return SLIDES if slides else None
@@ -83,10 +84,7 @@ def _files_at(paths: Sequence[Path]) -> list[str]:
     for path in paths:
         try:
             check_exists(path)
-            if path.is_dir():
-                files += [file for folder in folders_below(str(path)) for file in folder.paths(folder.files)]
-            else:
-                files.append(str(path))
+            files += files_below(path)
         except INPUT_ERRORS:
             if len(paths) == 1:  # among others, it fails in its turn
                 raise

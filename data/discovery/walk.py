@@ -178,6 +178,8 @@ def _list_folder(folder: Folder) -> list[os.DirEntry]:
         if not is_folder:
             folder.files.append(name)
         if composed(name) in parts:
+            if name.endswith(".position.npy"):
+                folder.left_out.append(LeftOut(entry.path, "TIAToolbox's positions do not record their scale"))
             continue
         if is_folder:
             subfolders.append(entry)

@@ -5,7 +5,7 @@ import pytest
 from slide_paths import find_slides
 
 from data import demo, features, images
-from data.discovery.inputs import is_photo, reading_of
+from data.discovery.inputs import reading_of
 from data.discovery.slides import find_table, match_table
 from data.discovery.walk import file_kind
 from data.tables.annotations import find_annotations, read_annotations
@@ -39,7 +39,6 @@ def root(tmp_path_factory):
         ("slides", find_table),
         ("slides", lambda path: find_slides(path, "auto", 32)),
         ("slides/slide-000", lambda path: reading_of(find_slides(path, "auto", 32), path)),
-        ("scenes/images/scene-0000.png", is_photo),
         ("scenes/images/scene-0000.png", images.is_image),
         ("scenes/images/scene-0000.png", file_kind),
         ("scenes/captions.csv", lambda path: read_annotations(path, quiet)),

@@ -156,7 +156,8 @@ def test_a_run_that_began_with_one_row_a_bag_goes_on_so(tmp_path, monkeypatch):
     rows = [replace(row, case=row.text) for row in read_slide_table(data / "captions.csv", print)]
     monkeypatch.setattr(slide_data, "read_slide_table", lambda *_: rows)
     began = json.loads((PINNED / "runs/sgmt-half/run.json").read_text())["fixed"]["data"]
-    new, resumed = Cohort.find(data, run=tmp_path), Cohort.find(data, run=PINNED / "runs/sgmt-half")
+    new = Cohort.find(data, run=tmp_path)
+    resumed = Cohort.find(data, run=PINNED / "runs/sgmt-half", older_run=True)
     assert resumed.fingerprint().whole == began
     assert len(new.rows) == len({row.text for row in resumed.rows}) < len(resumed.rows)
     files = [sorted(file for source in one.sources.values() for file in source.files) for one in (new, resumed)]

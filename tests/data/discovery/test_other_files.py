@@ -115,10 +115,11 @@ def test_the_files_that_an_index_names_belong_to_it(tmp_path, suffix):
 @pytest.mark.parametrize("ending", ["features.npy", "features.0.npy"])
 def test_positions_belong_to_the_features_beside_them(tmp_path, ending):
     put(tmp_path, [f"{slide}.{end}" for slide in "pq" for end in (ending, "position.npy")])
-    assert train_on(tmp_path, ["p", "q"]) == ({"p": [f"p.{ending}"], "q": [f"q.{ending}"]}, "")
+    files, said = train_on(tmp_path, ["p", "q"])
+    assert files == {"p": [f"p.{ending}"], "q": [f"q.{ending}"]} and said.count("TIAToolbox's positions") == 1
     for paths in [tmp_path], sorted(tmp_path.iterdir()):
         sources, failed, said = find(*paths, features=True)
-        assert list(sources) == ["p", "q"] and not failed and not said
+        assert list(sources) == ["p", "q"] and not failed
 
 
 @pytest.mark.parametrize("pattern", ["{}.h5", "{}.svs", "{}.tif", "{}/0.jpg", "patches/{}_c0ffee.png"])

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, arguments, scoreboard, weights
+from PIL import Image
+from toys import ROOT, arguments, scoreboard, weights, write_table
 
+import plaincap
 import train_ptsn
 import train_sgmt
-from data.tables.photos import Photo
+from data.tables.photos import Photo, read_photo_set
 from engine.devices import World
+from engine.train.loop import fit
 from metrics.baselines import blindness, fixed_captions
 from nets import backbones
 
@@ -112,3 +115,31 @@ def test_a_run_that_has_learnt_nothing_ends_by_saying_so(kind, script, toy_data,
     flags = ["--epochs", 1, "--lr", 0, *(["--scst-epochs", 0] if kind == "ptsn" else [])]
     assert script.main(arguments(kind, toy_data[kind], tmp_path / "run", *flags)) == 0
     assert capsys.readouterr().err.splitlines()[-1].startswith("warning: the model may ignore the image")
+
+
+def test_several_sets_keep_their_splits_and_scores_and_teach_no_held_out_photo(toy_data, tmp_path, monkeypatch):
+    big = toy_data["ptsn"]
+    own = read_photo_set(big, 0, print)
+    tested = next(photo for photo in own if photo.split == "test")
+    small = tmp_path / "small"
+    small.mkdir()
+    rows = [("image", "split", "caption")]
+    for number, part in enumerate(["train"] * 4 + ["val", "test", "test"]):
+        Image.new("RGB", (32, 32), (30 * number, 0, 0)).save(small / f"scene-{number:04}.png")
+        rows.append((f"scene-{number:04}.png", part, f"A plain wall number {number}."))
+    shutil.copy(tested.path, small / "scene-0000.png")
+    write_table(small / "captions.csv", rows)
+
+    items = []
+    monkeypatch.setattr(
+        train_ptsn, "fit", lambda model, stage, *rest: items.append(stage.items) or fit(model, stage, *rest)
+    )
+    flags = ["--data", small, "--repeat", "1,3", "--epochs", 1, "--scst-epochs", 1]
+    assert train_ptsn.main(arguments("ptsn", big, tmp_path / "run", *flags)) == 0
+    assert items == [sum(photo.split == "train" for photo in own) + 3 * 3] * 2
+
+    split = dict(line.split(",") for line in (tmp_path / "run/split.csv").read_text().split())
+    assert all(split[f"ptsn/{photo.id}"] == photo.split for photo in own) and "small/scene-0000.png" not in split
+    said = {one["image_id"]: one["caption"] for one in json.loads((tmp_path / "run/predictions.json").read_text())}
+    alone = plaincap.evaluate([said[f"small/{name}"] for name, _, _ in rows[-2:]], [text for _, _, text in rows[-2:]])
+    assert json.loads((tmp_path / "run/scores.json").read_text())["by_set"]["small"] == {"photos": 2, **alone}
