@@ -19,17 +19,10 @@ import torch
 
 from plaincap.engine.devices import World, start_world
 
-from .contenders import Net, agree, captions, floor, for_inference, padded, stock_trainer, stocks, trainer
 from .speed_ptsn import ptsn_rows
-from .speed_sgmt import POOL, sgmt_rows
+from .speed_sgmt import sgmt_rows
 from .speed_whole import whole_rows
-from .timing import Result, Row, Work, clock, measure, resident_peak
-
-# For a script that times a row of its own, the parts can all be imported from here.
-__all__ = [
-    "POOL", "Net", "Row", "Work", "agree", "captions", "clock", "floor", "for_inference", "main", "measure", "padded",
-    "ptsn_rows", "resident_peak", "sgmt_rows", "stock_trainer", "stocks", "trainer",
-]  # fmt: skip
+from .timing import Result, measure
 
 MODELS = {"sgmt": sgmt_rows, "ptsn": ptsn_rows, "whole": whole_rows}
 COLUMNS = ["Work", "Contender", "Median", "Range", "Our rate over it", "Peak MB added"]
