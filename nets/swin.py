@@ -57,6 +57,8 @@ RENAMES = (
     (r"attention\.output\.dense", "attn.proj"),
     (r"intermediate\.dense", "mlp.fc1"),
     (r"output\.dense", "mlp.fc2"),
+    (r"attention\.(relative_position_bias\.)?", "attn."),  # this and the next are from transformers 5's state_dict
+    (r"o_proj", "proj"),
     # Microsoft's names to ours.
     (r"^patch_embed\.proj(ection)?", "embed"),
     (r"^patch_embed\.norm", "embed_norm"),
@@ -66,6 +68,7 @@ RENAMES = (
     (r"attn\.|mlp\.", ""),
 )
 UNUSED = re.compile(r"^(head|classifier)\.|relative_position_index$|attn_mask$")
+MERGE = re.compile(r"^merges\.(\d+)")
 
 
 def into_windows(grid: Tensor, window: int) -> Tensor:
@@ -257,7 +260,7 @@ class Swin(nn.Module):
 
     @staticmethod
     def rename(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Microsoft's original checkpoint, or its Hugging Face copy, as our state_dict. Ours passes unchanged."""
+        """Microsoft's original checkpoint, or transformers' or timm's, as our state_dict. Ours passes unchanged."""
         ours = {}
         for name, tensor in tensors.items():
             if UNUSED.search(name):
@@ -269,6 +272,10 @@ class Swin(nn.Module):
         was_ours = "embed.weight" in tensors
         if was_ours:
             return ours
+
+        # timm merges patches at the start of the next stage, so its merges are numbered from 1.
+        if not any(name.startswith("merges.0.") for name in ours):
+            ours = {MERGE.sub(lambda found: f"merges.{int(found[1]) - 1}", name): ours[name] for name in ours}
 
         blocks = [name.removesuffix("position_bias") for name in ours if name.endswith("position_bias")]
         for block in blocks:
@@ -282,9 +289,10 @@ def _regroup_qkv(tensors: dict[str, Tensor], block: str, kind: str) -> None:
     fused = f"{block}qkv.{kind}"
 
     # Hugging Face keeps three tensors.
-    parts = [f"{block}{part}.{kind}" for part in ("query", "key", "value")]
-    if all(part in tensors for part in parts):
-        tensors[fused] = torch.cat([tensors.pop(part) for part in parts])
+    for layers in (("query", "key", "value"), ("q_proj", "k_proj", "v_proj")):
+        parts = [f"{block}{layer}.{kind}" for layer in layers]
+        if all(part in tensors for part in parts):
+            tensors[fused] = torch.cat([tensors.pop(part) for part in parts])
 
     # Microsoft keeps all queries, then all keys, then all values. We keep each head's three together.
     heads = tensors[f"{block}position_bias"].shape[-1]

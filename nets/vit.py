@@ -43,13 +43,19 @@ RENAMES = (
     (r"^patch_embeddings\.projection", "embed"),
     (r"^position_embeddings", "positions"),
     (r"^layernorm\.", "norm."),
-    (r"^layer\.", "blocks."),
+    (r"^layers?\.", "blocks."),
     (r"layernorm_before", "norm1"),
     (r"layernorm_after", "norm2"),
     (r"attention\.attention\.", ""),
     (r"attention\.output\.dense", "proj"),
     (r"intermediate\.dense", "fc1"),
     (r"output\.dense", "fc2"),
+    # Those of transformers 5's state_dict, which its files do not use.
+    (r"attention\.q_proj", "query"),
+    (r"attention\.k_proj", "key"),
+    (r"attention\.v_proj", "value"),
+    (r"attention\.o_proj", "proj"),
+    (r"mlp\.(fc[12])\.", r"\1."),
 )
 
 

@@ -73,6 +73,24 @@ def test_microsofts_names_load_and_gradients_match_timm(tmp_path):
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients)
 
 
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+@torch.no_grad()
+def test_a_librarys_state_dict_loads(library, tmp_path):
+    import transformers
+    from timm.models.swin_transformer import SwinTransformer
+
+    sizes = {"window_size": 4, "embed_dim": 16, "depths": TINY.depths, "num_heads": TINY.heads}
+    images = torch.randn(2, 3, 64, 64)
+    if library == "timm":
+        theirs = scrambled(SwinTransformer(64, **sizes))
+        expected = theirs.forward_features(images).flatten(1, 2)
+    else:
+        theirs = scrambled(transformers.SwinForImageClassification(transformers.SwinConfig(image_size=64, **sizes)))
+        expected = theirs.swin(images).last_hidden_state
+    torch.save(theirs.state_dict(), tmp_path / "swin.pth")
+    torch.testing.assert_close(loaded(TINY, tmp_path / "swin.pth")(images), expected, atol=1e-4, rtol=0)
+
+
 def test_our_own_names_pass_unchanged_and_a_deeper_model_is_refused():
     saved = dict(Swin(TINY).state_dict())
     torch.testing.assert_close(Swin.rename(saved), saved)
