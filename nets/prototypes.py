@@ -1,8 +1,11 @@
 """PTSN's tree-structured prototypes (section 3.2): pick the concept words, then cluster them level by level."""
 
 import io
+import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,28 +45,38 @@ def load_tagger() -> Any:
     """NLTK's part-of-speech tagger, downloaded on first use."""
     import nltk
 
-    try:
-        return nltk.PerceptronTagger()
-    except (LookupError, OSError, ValueError):  # absent, or left half-written
-        pass
-
-    try:
-        nltk.download(TAGGER, quiet=True, raise_on_error=True, print_error_to=io.StringIO())
-        return nltk.PerceptronTagger()
-    except (LookupError, OSError, ValueError, SyntaxError) as error:
-        raise OSError(
-            f"could not download NLTK's tagger ({_cause(error)}); set NLTK_DATA to a folder that holds "
-            f"taggers/{TAGGER} (from `python -m nltk.downloader -d FOLDER {TAGGER}`), or pass --concepts all"
-        ) from error
+    # NLTK says why it refuses a folder only in a warning.
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        with suppress(LookupError, OSError, ValueError):  # absent, refused, or left half-written
+            return nltk.PerceptronTagger()
+        try:
+            nltk.download(TAGGER, quiet=True, raise_on_error=True, print_error_to=io.StringIO())
+            return nltk.PerceptronTagger()
+        except (LookupError, OSError, ValueError, SyntaxError) as error:
+            refusals = [str(one.message) for one in warned if str(one.message).startswith("NLTK will not")]
+            raise OSError(f"{_why_no_tagger(error, refusals)}, or pass --concepts all") from error
 
 
-def _cause(error: Exception) -> str:
-    """Why a download failed, on one line."""
+def _why_no_tagger(error: Exception, refusals: Sequence[str]) -> str:
+    """The cause and the remedy, on one line."""
+    if refusals:
+        return f"{refusals[0]} Do that for all that is in it, or set NLTK_DATA to a private folder with the tagger"
+
+    cause = " ".join(str(error).split())
     if isinstance(error, SyntaxError):
-        return "a web page came in place of NLTK's index, perhaps from a proxy"
-    if isinstance(error, LookupError):  # its own text is a page long
-        return "it was saved in a folder where NLTK does not look"
-    return " ".join(str(error).split())
+        cause = "a web page came in place of NLTK's index, perhaps from a proxy"
+    elif isinstance(error, LookupError):  # its own text is a page long
+        cause = "it was saved in a folder where NLTK does not look"
+    elif "NLTK_ALLOW_PROXIED_URLOPEN" in cause:
+        return "NLTK will not download its tagger through a proxy; if you trust yours, set NLTK_ALLOW_PROXIED_URLOPEN=1"
+
+    folder = os.environ.get("NLTK_DATA")
+    step = f"copy its taggers/ into your NLTK_DATA, {folder}" if folder else "set NLTK_DATA to a copy of FOLDER"
+    return (
+        f"could not download NLTK's tagger ({cause}); run `python -m nltk.downloader -d FOLDER {TAGGER}` on a machine "
+        f"with internet, and {step}"
+    )
 
 
 class Branch(NamedTuple):

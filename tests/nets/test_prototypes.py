@@ -137,6 +137,30 @@ def test_a_missing_tagger_says_why_and_what_to_do(error, cause, monkeypatch, tmp
         concept_words(WORDS, CAPTIONS)
 
 
+def test_nltks_refusals_are_passed_on_with_their_own_remedies(monkeypatch, tmp_path):
+    pathsec = pytest.importorskip("nltk.pathsec")  # older versions refuse nothing
+
+    def through_a_proxy(*args, **kwargs):
+        """NLTK's own refusal, as its downloader hands it on. Nothing is sent."""
+        try:
+            pathsec._reject_unpinnable_proxied_fetch("index.xml")
+        except PermissionError as error:
+            raise ValueError(f"Error loading it: {error}") from None
+
+    monkeypatch.delenv("NLTK_ALLOW_PROXIED_URLOPEN", raising=False)
+    monkeypatch.setenv("NLTK_DATA", str(tmp_path))
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+    monkeypatch.setattr(nltk, "download", through_a_proxy)
+    with pytest.raises(
+        OSError, match="proxy; if you trust yours, set NLTK_ALLOW_PROXIED_URLOPEN=1, or pass --concepts"
+    ):
+        concept_words(WORDS, CAPTIONS)
+
+    tmp_path.chmod(0o775)
+    with pytest.raises(OSError, match=f"will not read data from '{tmp_path}'.*chmod go-w.*--concepts all"):
+        concept_words(WORDS, CAPTIONS)
+
+
 def test_the_tagger_is_fetched_on_first_use(shared, monkeypatch):
     monkeypatch.setattr(nltk.data, "path", [])
     monkeypatch.setattr(nltk, "download", lambda *args, **kwargs: nltk.data.path.append(str(shared / "nltk_data")))
