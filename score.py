@@ -21,7 +21,7 @@ from plaincap.data.errors import InputError
 from plaincap.data.statements import statements_in
 from plaincap.data.tables.predictions import read_references, read_results
 from plaincap.data.tables.table import Row
-from plaincap.engine.console import guarded, notice
+from plaincap.engine.console import emit, guarded, notice
 from plaincap.engine.files import write_text
 from plaincap.engine.pages.html import refuse_users_page
 from plaincap.engine.pages.report import training_report
@@ -193,9 +193,9 @@ def run(args: argparse.Namespace) -> int:
         result["items"] = card.by_item
 
     metrics = list(card.text_scores.corpus) if card.text_scores else []
-    print(json.dumps(result) if args.json else as_text(result, metrics, str(args.predictions)))
     if args.report:
         write_report(card, compared, columns, args)
+    emit((json.dumps(result) if args.json else as_text(result, metrics, str(args.predictions))) + "\n")
     return 1 if amiss else 0
 
 

@@ -40,6 +40,7 @@ Reader = Callable[[list[int]], list[Patch] | np.ndarray]  # features that are al
 
 DEFAULT_SIZE = 300  # pixels; PatchGastricADC22's patches
 PICTURE_SIDE = 224  # pixels of a patch that is only shown
+CHECKED_ROWS = 4096  # of a feature file, at a time
 MAP_SIDE = 1000  # pixels on the longer side of a feature file's overview
 OVERVIEW_SIDE = 600  # pixels, for each slide in a case's overview
 OVERVIEW_MARGIN = 30  # beside each, and above it for its name
@@ -388,6 +389,12 @@ class FeatureFile(Bag):
     def read(self, patches: list[int]) -> list[Patch]:
         return list(read_features(self.path, np.array(patches)))
 
+    def check(self) -> None:
+        """Raise if any row cannot be read."""
+        rows = np.arange(len(self))
+        for start in range(0, len(rows), CHECKED_ROWS):
+            read_features(self.path, rows[start : start + CHECKED_ROWS])
+
     @contextmanager
     def reader(self) -> Iterator[Reader]:
         yield lambda patches: read_features(self.path, np.array(patches))
@@ -510,6 +517,8 @@ class CaseBag(Bag):
         left_out = []
         for slide in self.slides:
             try:
+                if isinstance(slide, FeatureFile) and len(self.slides) > 1:
+                    slide.check()  # NaN that was met later would fail the whole case
                 counts.append(len(slide))
                 readable.append(slide)
             except ImportError:  # a missing package is no fault of this one slide

@@ -197,9 +197,9 @@ def drawn(folder: Path | str, draw: Callable[[Path], None], notice: Callable[[st
     try:
         draw(scratch / "data")
         (scratch / "data").rename(folder)
-    except OSError:
+    except OSError as error:
         if not folder.exists():  # if it does, another process was quicker
-            raise
+            raise OSError(f"{folder}: not saved ({error.strerror or error}); mend that and run again") from error
     finally:
         shutil.rmtree(scratch)
     return folder

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from typing import TextIO
 
 from plaincap.data.errors import INPUT_ERRORS
 
@@ -33,6 +34,20 @@ def say(text: str) -> None:
     """A line on stderr from whichever process calls it."""
     start = CLEAR_LINE if sys.stderr.isatty() else ""  # a progress line may be showing
     print(start + printable(text), file=sys.stderr, flush=True)
+
+
+def emit(text: str, file: TextIO | None = None) -> None:
+    """Results, to an open file or to stdout, at once. A write that fails names its file."""
+    file = file or sys.stdout
+    try:
+        print(text, end="", file=file, flush=True)
+    except OSError as error:
+        # What is still in the buffer would fail again when the file is closed.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OSError(f"{file.name}: not written to its end ({error.strerror}); mend that and run again") from error
 
 
 def is_first_rank() -> bool:
@@ -112,6 +127,8 @@ def guarded(job: Callable[[], int], memory_advice: str = "", mistakes: tuple[typ
     except KeyboardInterrupt:
         say("interrupted")
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        return 141  # the shell's code for SIGPIPE
     except Exception as error:
         if os.environ.get("PLAINCAP_DEBUG"):
             raise

@@ -18,6 +18,8 @@ from typing import Any, BinaryIO
 from plaincap import __version__
 from plaincap.data.errors import InputError
 
+from .console import is_first_rank
+
 SCRIPTS = ("caption", "extract", "score", "train_ptsn", "train_sgmt")
 SAMPLED_FILES = 500  # content_digest looks into about this many files,
 SAMPLED_BYTES = 4096  # and reads this much of each
@@ -29,7 +31,7 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     A symbolic link stays a link, and the file keeps its permissions.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    partial = target.with_name(_partial_name(target))
     try:
         with partial.open("w+b") as file:
             if target.exists():
@@ -43,6 +45,26 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
         raise OSError(f"{path}: not saved ({cause}). What was there is kept; mend that and run again") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _partial_name(path: Path) -> str:
+    return f".{path.name}.{os.urandom(4).hex()}.partial"
+
+
+def refuse_unwritable(path: Path, flag: str) -> None:
+    """Before long work, try what `write_whole` will do after it. Nothing is left, not even the missing folders."""
+    if not is_first_rank():  # the others write nothing
+        return
+    target = Path(os.path.realpath(path))
+    folder = next(parent for parent in target.parents if os.path.lexists(parent))
+    trial = folder / _partial_name(target)
+    try:
+        trial.write_bytes(b"\n")
+    except OSError as error:
+        raise InputError(f"{path}: cannot write in {folder} ({error.strerror}); give {flag} another path") from error
+    finally:
+        with suppress(OSError):
+            trial.unlink()
 
 
 def remove_partial_files(paths: Iterable[Path]) -> None:

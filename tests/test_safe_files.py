@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import shutil
 import warnings
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -278,3 +280,86 @@ def test_a_gpu_that_torch_cannot_use_stops_the_job(tmp_path, monkeypatch, capsys
     if fault != "no kernels":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         assert caption.main(flags) == 0
+
+
+# An output that cannot be written
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"),
+    [
+        ("--report", "file/page.html"),
+        ("--report", "x" * 245 + ".html"),
+        ("--report", "folder.html"),
+        ("--output", "file/deep/out.txt"),
+        ("--geojson", "file/regions"),
+        ("--geojson", "dangling/regions"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_it_is_refused_before_any_slide_is_read(flag, name, tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder.html").mkdir()
+    (tmp_path / "dangling").symlink_to(tmp_path / "file/nowhere")
+    monkeypatch.setattr(SlideCaptioner, "outcomes", lambda *args, **kwargs: pytest.fail("the work began"))
+    assert run(PINNED / "data/placed.pt", flag, tmp_path / name) == 2
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert str(tmp_path / name) in error and flag in error and len(list(tmp_path.iterdir())) == 3
+
+
+SCORED = [str(PINNED / "runs/whole-finished/predictions.json"), str(PINNED / "data/bags/captions.csv")]
+
+
+def test_score_refuses_its_report_before_it_scores(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert score.main([*SCORED, "--report", str(tmp_path / "file/page.html")]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and len(err.splitlines()) == 1 and "--report" in err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("script", ["caption", "score"])
+def test_a_closed_pipe_ends_quietly_and_a_full_stdout_is_named(script, capsys):
+    def errors_with_stdout(target):
+        with open(target, "w") as file, redirect_stdout(file):  # closing it stands for Python's last flush
+            code = run(PINNED / "data/placed.pt") if script == "caption" else score.main(SCORED)
+        return code, [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert errors_with_stdout(writer) == (141, [])
+    code, (error,) = errors_with_stdout("/dev/full")
+    assert code == 2 and "/dev/full" in error and "No space" in error
+
+
+def test_an_output_that_fills_its_disk_is_named_and_a_rerun_finishes_it(tmp_path, capsys):
+    resource = pytest.importorskip("resource")
+    slides = [bag(tmp_path / f"{name}.npy", 0) for name in "abcd"]
+    output = tmp_path / "out.jsonl"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        code = run(*slides, "--output", output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 2 and f"error: {output}: not written to its end" in capsys.readouterr().err
+    assert run(*slides, "--output", output) == 0 and len(lines(output.read_text())) == 4
+
+
+def test_a_region_has_its_own_colour_since_qupath_keeps_a_classs_first(tmp_path):
+    assert run(PINNED / "data/placed.pt", "--geojson", tmp_path) == 0
+    drawn = [one["properties"] for one in json.loads((tmp_path / "placed.geojson").read_text())["features"]]
+    colours = {"stated": [255, 200, 0], "rival": [0, 200, 255]}
+    assert drawn and all(one["color"] == colours[one["name"]] for one in drawn)
+
+
+def test_nan_in_one_slide_costs_a_case_only_that_slide(tmp_path, capsys):
+    bag(tmp_path / "c1/a.npy", 1)
+    features = np.zeros((5000, 8))
+    features[-1, 3] = np.nan
+    np.save(tmp_path / "c1/b.npy", features)
+    write_table(tmp_path / "cases.csv", [("slide", "case"), ("a", "c1"), ("b", "c1")])
+    assert run(tmp_path / "c1", "--cases", tmp_path / "cases.csv", "--format", "jsonl") == 0
+    (result,) = lines(capsys.readouterr().out)
+    assert (result["status"], result["patches_total"]) == ("uncertain", 6)
+    assert any("left out slide b" in warning and "row 4999 holds NaN" in warning for warning in result["warnings"])

@@ -21,8 +21,8 @@ from plaincap.data.errors import InputError
 from plaincap.data.tables.cells import examples
 from plaincap.data.tables.predictions import STATUSES, read_line
 
-from ..console import notice
-from ..files import content_digest, digest, file_digest, locked, read_json, size_of, write_text
+from ..console import emit, notice
+from ..files import content_digest, digest, file_digest, locked, read_json, refuse_unwritable, size_of, write_text
 from ..migrate import is_ok_in_spite_of_warnings
 from .results import WRITERS, Fields
 
@@ -225,7 +225,7 @@ class Output:
 
     def begin(self) -> None:
         if self.path is None:
-            print(self.writer.opening, end="")
+            emit(self.writer.opening)
             return
         # The stale rows go first, so that a kill never leaves one beside its input's new origin.
         lines = [row.line + "\n" for row in self.rows.values()]
@@ -243,7 +243,7 @@ class Output:
         if self.has(result["id"]):
             return
         separator = self.writer.separator if self.count else ""
-        print(separator + self.writer.write(result), file=self.file, flush=True)
+        emit(separator + self.writer.write(result) + "\n", self.file)
         self.count += 1
 
 
@@ -261,12 +261,13 @@ def open_results(
         if path is not None:
             if path.exists() and not path.is_file():
                 raise InputError(f"{path} is not a file; name one, or leave out --output to write to stdout")
+            refuse_unwritable(path, "--output")
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(_beside(path, "lock"), f"{path} is in use; use another --output"))
             results.reopen(inputs or {}, older_settings)
         try:
             yield results
-            print(results.writer.closing, end="", file=results.file, flush=True)  # a stopped run's JSON stays open
+            emit(results.writer.closing, results.file)  # a stopped run's JSON stays open
         finally:
             if results.file is not sys.stdout:
                 results.file.close()

@@ -21,6 +21,7 @@ from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.tables.cells import examples
 from plaincap.nets.whole import CONFIDENT
 
+from ..files import refuse_unwritable
 from .results import Rival, TopPatch
 
 # A region is a diagnosis's strongest patches: this share of the slide's, and at most so many.
@@ -202,6 +203,7 @@ def refuse_users_annotations(folder: Path, slides: Iterable[str]) -> None:
     """--geojson replaces the files that we wrote. One that was saved again, as by QuPath, may hold a user's work."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; --geojson takes a folder")
+    refuse_unwritable(folder / geojson_file("slide"), "--geojson")
     paths = [folder / geojson_file(slide) for slide in slides]
     theirs = [str(path) for path in paths if path.exists() and not _is_ours(path)]
     if theirs:
@@ -247,6 +249,7 @@ def annotations(evidence: Sequence[Evidence], grid: Grid) -> str:
             properties = {
                 "objectType": "annotation",
                 "name": "rival" if one.is_rival else "stated",
+                "color": one.colour,  # a class keeps the first colour that QuPath saw for it, perhaps on another slide
                 "classification": {"name": one.name, "color": one.colour},
                 "measurements": {"score": round(max(score_at[corner] for corner in region), 4), "patches": len(region)},
             }

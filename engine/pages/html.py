@@ -16,7 +16,7 @@ from PIL import Image
 from plaincap.data.errors import InputError
 
 from ..console import printable
-from ..files import code_in_words
+from ..files import code_in_words, refuse_unwritable
 from ..infer.results import trained_on
 
 INKS = ("#2563a8", "#c2571a", "#2e7d4f", "#8a4fa8")
@@ -167,6 +167,9 @@ def _policy(handler: str) -> Html:
 
 def refuse_users_page(path: Path) -> None:
     """--report replaces a page that any release of ours wrote, and no other file."""
+    refuse_unwritable(path, "--report")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give --report the name of a file")
     if not path.exists():
         return
     with path.open("rb") as file:
