@@ -9,6 +9,7 @@ import io
 import json
 import os
 import threading
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,7 @@ RUN_FILES = (
     "predictions.json", "scores.json", "tested.json", "report.html",
 )  # fmt: skip
 NOT_FOR_TRAINING = ("data", "files", "images", "cache")  # the free settings that scoring a finished run also uses
+RESUME_FILES = {"epochs": "resume.pt", "scst_epochs": "resume-scst.pt"}  # by the flag that sets the stage's length
 PARTS = ("train", "val", "test")
 
 
@@ -196,17 +198,16 @@ class Run:
 
     def load(self, name: str) -> dict[str, Any] | None:
         """What `save` wrote, on every rank; None if there is no such file."""
+        return self.world.from_first(lambda: self._read(name))
+
+    def _read(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name
-
-        def read() -> dict[str, Any] | None:
-            if not path.exists():
-                return None
-            try:
-                return torch.load(path, map_location="cpu", weights_only=True)
-            except Exception as error:  # what torch raises depends on where the bytes stop making sense
-                raise InputError(f"{path}: cut off or damaged; restore it, or start again in another --out") from error
-
-        return self.world.from_first(read)
+        if not path.exists():
+            return None
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # what torch raises depends on where the bytes stop making sense
+            raise InputError(f"{path}: cut off or damaged; restore it, or start again in another --out") from error
 
     def finish(self) -> None:
         made_by = provenance(self.record.get("provenance", {}), [self.folder / "model.pt"])
@@ -232,12 +233,10 @@ class Run:
         for part in ("fixed", "goal"):
             old[part] = {name: defaults.get(name) for name in self.record[part]} | old[part]
 
-        has_model = (self.folder / "model.pt").exists()
         can_resume = any(self.folder.glob("resume*.pt"))
         self.unreadable.known = read_json(self.unreadable.path)
         self._check_fixed(old["fixed"])
-        if old.get("finished"):
-            self._check_epochs(old["goal"])
+        self._check_epochs(old["goal"], bool(old.get("finished")))
 
         theirs = old.get("provenance")
         if not theirs or theirs["code"] != code_version()["code"]:
@@ -248,8 +247,13 @@ class Run:
         mended = self.unreadable.touched() if can_resume else []
         if mended:
             notice(f"files that were unreadable have changed: {examples(mended)}")
-        if old.get("finished") and has_model and old["goal"] == self.record["goal"] and not mended:
-            return True
+        model = self.folder / "model.pt"
+        if old.get("finished") and model.exists() and old["goal"] == self.record["goal"] and not mended:
+            if _is_whole(model):
+                return True
+            if not can_resume:
+                raise InputError(f"{model}: cut off or damaged; restore it, or train again in another --out")
+            notice(f"{model} is cut off or damaged, and is made again from the run's last save")
         if not can_resume:
             raise InputError(f"{self.folder} holds a model but no resume.pt to go on from; use another --out")
 
@@ -297,11 +301,22 @@ class Run:
         if others:
             raise InputError(f"{refusal}, or put back what has changed ({examples(others)})")
 
-    def _check_epochs(self, finished_goal: dict[str, Any]) -> None:
-        for key, count in _epochs(finished_goal).items():
-            if self.record["goal"][key] < count:
+    def _check_epochs(self, old_goal: dict[str, Any], finished: bool) -> None:
+        """Epochs cannot be taken back, and run.json must not record fewer than the weights have had."""
+        for key, count in _epochs(old_goal).items():
+            wanted = self.record["goal"][key]
+            if wanted >= count:
+                continue
+            state = "is finished with"
+            if not finished:
+                if key == "scst_epochs" and wanted == 0:  # the first stage's weights are still there
+                    continue
+                saved = self._read(RESUME_FILES[key])
+                count = saved["position"]["epoch"] + bool(saved["position"]["seen"]) if saved else 0
+                state = "has already reached"
+            if wanted < count:
                 flag = f"{as_flag(key)} {count}"
-                raise InputError(f"{self.folder} is finished with {flag}; give at least that, or use another --out")
+                raise InputError(f"{self.folder} {state} {flag}; give at least that, or use another --out")
 
     def _keep_training_flags(self, trained_with: dict[str, Any]) -> None:
         """No training is left to do, so run.json goes on saying how the weights were trained."""
@@ -312,6 +327,15 @@ class Run:
             notice(f"not used: {', '.join(as_flag(key) for key in ignored)}, because training is finished")
         for key in ignored:
             free[key] = trained_with[key]
+
+
+def _is_whole(path: Path) -> bool:
+    """torch.save writes a zip archive, with a checksum for each part."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False
 
 
 def earlier_record(folder: Path) -> dict[str, Any]:

@@ -143,3 +143,28 @@ def test_an_epoch_that_began_without_a_logged_value_still_gets_its_mean(tmp_path
     torch.save(saved, tmp_path / "resume.pt")
     _, log = regression(tmp_path)
     assert [row["lr"] for row in log] == pytest.approx([0.1] * 3)
+
+
+@pytest.mark.parametrize(("key", "file"), [("epochs", "resume.pt"), ("scst_epochs", "resume-scst.pt")])
+@pytest.mark.parametrize(("seen", "least"), [(0, 5), (4, 6)])
+def test_a_stopped_run_refuses_fewer_epochs_than_it_has_had(key, file, seen, least, tmp_path):
+    def claim(epochs):
+        return open_run(tmp_path, {"fixed": {}, "goal": {key: epochs}, "free": {}}, CPU)
+
+    with claim(2) as run:
+        regression(tmp_path, epochs=2, file=file)
+        run.save("model.pt", {})
+        run.finish()
+    with claim(50) as run:
+        regression(tmp_path, epochs=5, file=file)
+        saved = run.load(file)
+        saved["position"]["seen"] = seen
+        run.save(file, saved)
+
+    record = (tmp_path / "run.json").read_text()
+    for epochs in (2, least - 1):
+        with pytest.raises(ValueError, match=f"epochs {least}; give at least that"), claim(epochs):
+            pass
+    assert (tmp_path / "run.json").read_text() == record
+    with claim(least) as run:
+        assert not run.finished
