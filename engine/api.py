@@ -19,7 +19,7 @@ from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encod
 from plaincap.nets.packed import pack_linears
 
 from .console import notice
-from .devices import World, pick_device, pick_dtype, pick_encoder_dtype
+from .devices import World, pick_device, pick_dtype
 from .infer.captioner import Captioner, PhotoCaptioner, SlideCaptioner
 
 STARTER_NAME = "starter"
@@ -42,7 +42,7 @@ def load(
     if not named:
         raise InputError("the list of checkpoints is empty; name at least one model.pt")
     chosen = pick_device(str(device))
-    world = World(chosen, pick_dtype(precision, chosen), encoder_dtype=pick_encoder_dtype(precision))
+    world = World(chosen, pick_dtype(precision, chosen), auto_precision=precision == "auto")
     local = None if weights is None else os.fspath(weights)
     model = open_captioner([checkpoint_file(Path(one).expanduser()) for one in named], world, local)
     if local and not model.fetches_an_encoder:
@@ -70,9 +70,9 @@ def open_captioner(paths: Sequence[Path], world: World, weights: str | None = No
     # Lay the networks out for inference alone.
     for checkpoint in checkpoints:
         fold_batch_norm(checkpoint.model.backbone)
+        if names_an_encoder(checkpoint.model):
+            world.prepare_encoder(checkpoint.model.backbone)
         if world.plain_cpu:
-            if names_an_encoder(checkpoint.model):
-                pack_linears(checkpoint.model.backbone, world.encoder_dtype)
             pack_linears(checkpoint.model)
     if checkpoints[0].kind == "sgmt":
         return SlideCaptioner(checkpoints, world, weights)

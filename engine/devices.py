@@ -23,6 +23,8 @@ import torch
 import torch.distributed as dist
 
 from plaincap.data.errors import INPUT_ERRORS, InputError
+from plaincap.nets.encoders import PatchEncoder
+from plaincap.nets.packed import pack_linears
 from plaincap.nets.weights import WeightsError
 
 from .console import guarded, is_out_of_memory, say
@@ -86,7 +88,7 @@ class World:
     dtype: torch.dtype = torch.float32
     rank: int = 0
     size: int = 1
-    encoder_dtype: torch.dtype = torch.float32  # of a foundation encoder's matrix products, on a plain CPU
+    auto_precision: bool = False  # the user left the precision to us
 
     def __str__(self) -> str:
         text = f"{self.device.type} in {self.precision}"
@@ -99,6 +101,23 @@ class World:
     @property
     def plain_cpu(self) -> bool:
         return self.device.type == "cpu" and self.dtype == torch.float32
+
+    @property
+    def encoder_dtype(self) -> torch.dtype:
+        """Of a foundation encoder. It is nearly twice as fast in bf16 on a CPU that has that, and hardly differs."""
+        if self.auto_precision and self.plain_cpu and torch.cpu.get_capabilities().get("avx512_bf16"):
+            return torch.bfloat16
+        return self.dtype
+
+    def prepare_encoder(self, encoder: torch.nn.Module) -> torch.dtype:
+        """Lay a foundation encoder out for inference alone, in place. Returns the precision that it then has."""
+        dtype = self.encoder_dtype
+        if self.auto_precision and isinstance(encoder, PatchEncoder) and encoder.encoder.config.fp32:
+            encoder.in_fp32 = True
+            dtype = torch.float32
+        if self.plain_cpu:
+            pack_linears(encoder, dtype)
+        return dtype
 
     def autocast(self) -> torch.autocast:
         if self.dtype == torch.float32:
@@ -203,13 +222,6 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.float16
 
 
-def pick_encoder_dtype(precision: str) -> torch.dtype:
-    """A frozen ViT is nearly twice as fast in bf16 on a CPU that has it natively, and its features hardly move."""
-    if precision == "auto" and torch.cpu.get_capabilities().get("avx512_bf16"):
-        return torch.bfloat16
-    return torch.float32
-
-
 @contextmanager
 def start_world(device_name: str = "auto", precision: str = "auto") -> Iterator[World]:
     """Pick the device, and join the other ranks if torchrun started several."""
@@ -218,10 +230,18 @@ def start_world(device_name: str = "auto", precision: str = "auto") -> Iterator[
         torch.cuda.set_device(device)
     rank = int(os.environ.get("RANK", 0))
     size = int(os.environ.get("WORLD_SIZE", 1))
-    world = World(device, pick_dtype(precision, device), rank, size, pick_encoder_dtype(precision))
+    world = World(device, pick_dtype(precision, device), rank, size, auto_precision=precision == "auto")
     if size == 1:
         yield world
         return
+
+    # Said before the ranks meet, because with the wrong address they fail obscurely, or wait for each other.
+    on_several_nodes = int(os.environ.get("LOCAL_WORLD_SIZE", size)) < size
+    if on_several_nodes and not os.environ.get("GLOO_SOCKET_IFNAME") and os.environ.get("LOCAL_RANK") == "0":
+        say(
+            "gloo listens at the address of this node's hostname; if the nodes do not connect, set GLOO_SOCKET_IFNAME "
+            "on each to the interface that they share, such as eth0"
+        )
 
     # A dead rank breaks its connections at once, so the time-out can allow for a slow one.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -95,8 +95,12 @@ class Checkpoint:
 
 
 def format_of(model: Model) -> int:
-    """Format 2 adds WholeSGMT, an encoder that is named and not held, and a window. Format 3 adds the classifier."""
-    if isinstance(model, SlideClassifier):
+    """Format 2 adds WholeSGMT, an encoder that is named and not held, and a window.
+
+    Format 3 adds the classifier, and an encoder that crops.
+    """
+    encoder = model.config.encoder if isinstance(model, WholeSGMT) else None
+    if isinstance(model, SlideClassifier) or (encoder and "crop" in encoder["config"]):
         return 3
     return 2 if isinstance(model, WholeSGMT) or names_an_encoder(model) or model.decoder.window else 1
 

@@ -4,23 +4,24 @@ Two layouts are read: transformers' (ViT, DINOv2, DINOv2 with registers) and tim
 shapes, because several models' config.json leaves them to the model card. The config gives what no shape can show.
 """
 
-import json
 import math
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .backbones import IMAGENET, MINUS_ONE_TO_ONE
 from .vit import RENAMES, ViTConfig, renamed
-from .weights import WeightsError, fetch, fetch_optional, forget_download, read_text, read_weights
+from .weights import NotInModel, WeightsError, fetch, fetch_optional, read_json, read_weights
 
 Settings = Mapping[str, Any]  # a JSON object
 Pooling = Literal["class", "class+mean"]  # the class token, alone or followed by the mean of the patches' tokens
+FOR_SLIDES = ("patch_size", "crop", "fp32")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class EncoderConfig:
     pooling: Pooling = "class"
     antialias: bool = False  # whether the model's own library does so when it resizes the positions
 
+    # For slides; see `as_used_on_slides`.
+    patch_size: int | None = None  # the side at which a slide is cut, if that is not `size`
+    crop: bool = False  # it is fed the centre of such a patch, and not all of it resized
+    fp32: bool = False  # it does not run in half precision unless the user asks for that
+
     def __post_init__(self) -> None:
         if self.pooling not in ("class", "class+mean"):
             raise ValueError(f"unknown pooling {self.pooling!r}; use 'class' or 'class+mean'")
@@ -44,20 +50,15 @@ class EncoderConfig:
         return 2 * self.vit.width if self.pooling == "class+mean" else self.vit.width
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, for a checkpoint or for JSON."""
-        return asdict(self)
+        """Plain values, for a checkpoint or for JSON. Those for slides are there only if they are set."""
+        return {name: value for name, value in asdict(self).items() if value or name not in FOR_SLIDES}
 
     @classmethod
     def from_dict(cls, values: Settings) -> "EncoderConfig":
         """The inverse of `to_dict`."""
-        return cls(
-            vit=ViTConfig(**values["vit"]),
-            size=values["size"],
-            mean=tuple(values["mean"]),
-            deviation=tuple(values["deviation"]),
-            pooling=values["pooling"],
-            antialias=values["antialias"],
-        )
+        fields = dict(values)
+        fields.update(vit=ViTConfig(**values["vit"]), mean=tuple(values["mean"]), deviation=tuple(values["deviation"]))
+        return cls(**fields)
 
 
 class Unsupported(ValueError):
@@ -66,11 +67,18 @@ class Unsupported(ValueError):
 
 def read_encoder_config(source: str | Path) -> EncoderConfig:
     """From a Hugging Face name, a model's folder, or a weights file with config.json beside it."""
-    settings = read_json(fetch(source, "config.json"))
+    try:
+        settings = read_json(fetch(source, "config.json"))
+    except NotInModel:
+        raise NotInModel(
+            f"{source} has no config.json, and weights alone do not show a model's heads or normalisation; "
+            "give a folder that holds the weights and a config.json in timm's or transformers' layout"
+        ) from None
+
     try:
         if "architecture" in settings:
-            return timm_config(source, settings)
-        return transformers_config(source, settings)
+            return as_used_on_slides(timm_config(source, settings), settings["architecture"])
+        return as_used_on_slides(transformers_config(source, settings), settings["model_type"])
     except Unsupported as error:
         raise WeightsError(f"{source}: {error} is not supported; give a ViT like those in docs/encoders.md") from None
     except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -79,15 +87,20 @@ def read_encoder_config(source: str | Path) -> EncoderConfig:
         ) from None
 
 
-def read_json(path: Path) -> Settings:
-    try:
-        settings = json.loads(read_text(path))
-    except ValueError:
-        settings = None
-    if not isinstance(settings, dict):
-        forget_download(path)
-        raise WeightsError(f"{path} is not a JSON object; download it again")
-    return settings
+def as_used_on_slides(config: EncoderConfig, architecture: str) -> EncoderConfig:
+    """With what TRIDENT does for a pathology model, of which the model's own files say nothing.
+
+    Each is known by how it differs from the stock architecture that it names, so a copy under any name is fed alike.
+    """
+    vit = config.vit
+    is_uni = architecture == "vit_large_patch16_224" and vit.layer_scale
+    is_uni2 = architecture == "vit_giant_patch14_224" and vit.registers == 8
+    is_gigapath = architecture == "vit_giant_patch14_dinov2" and vit.patch == 16
+    is_phikon = architecture == "vit" and config.mean == IMAGENET.mean
+    is_phikon2 = architecture == "dinov2" and vit.patch == 16
+    if (is_uni or is_uni2 or is_gigapath) and config.size == USUAL_SIZE:
+        return replace(config, patch_size=256, crop=is_gigapath)
+    return replace(config, fp32=is_phikon or is_phikon2)
 
 
 def require(settings: Settings, name: str, *allowed: object) -> None:
@@ -136,8 +149,6 @@ TRUNK_RENAMES = (
     (r"\.attn\.(qkv|proj)\.", r".\1."),
     (r"mlp\.fc1_g\.", "fc1_gates."),
     (r"mlp\.fc1_x\.", "fc1_values."),
-    # both
-    (r"mlp\.(fc[12])\.", r"\1."),
 )
 
 # The only tensors that are left out: heads on top of the class token, and the token that masks patches in training.
@@ -205,12 +216,12 @@ class Family(NamedTuple):
 
     eps: float
     antialias: bool
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # ImageNet's
-    deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = IMAGENET.mean
+    deviation: tuple[float, ...] = IMAGENET.deviation
 
 
 FAMILIES = {
-    "vit": Family(eps=1e-12, antialias=False, mean=(0.5, 0.5, 0.5), deviation=(0.5, 0.5, 0.5)),
+    "vit": Family(eps=1e-12, antialias=False, mean=MINUS_ONE_TO_ONE.mean, deviation=MINUS_ONE_TO_ONE.deviation),
     "dinov2": Family(eps=1e-6, antialias=False),
     "dinov2_with_registers": Family(eps=1e-6, antialias=True),
 }

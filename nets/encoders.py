@@ -12,6 +12,7 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -132,17 +133,24 @@ def resize_positions(positions: Tensor, config: EncoderConfig, size: int) -> Ten
 
 
 class PatchEncoder(nn.Module):
-    """An encoder that takes patches of any size, by resampling them to the one that it was trained on."""
+    """An encoder that takes patches of any size, and brings them to its own as its makers do."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
+        self.in_fp32 = False  # even inside autocast
 
     def forward(self, images: Tensor) -> Tensor:
+        config = self.encoder.config
         size = self.encoder.size
-        if images.shape[2:] != (size, size):
-            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
-        return self.encoder(images)
+        side = config.patch_size if config.crop and config.patch_size else size
+        if images.shape[2:] != (side, side):
+            images = F.interpolate(images, (side, side), mode="bicubic" if config.crop else "bilinear", antialias=True)
+        margin = (side - size) // 2
+        images = images[:, :, margin : margin + size, margin : margin + size]
+
+        with torch.autocast(images.device.type, enabled=False) if self.in_fp32 else nullcontext():
+            return self.encoder(images)
 
 
 class PhotoEncoder(nn.Module):
@@ -203,7 +211,13 @@ class NamedEncoder:
 
     @property
     def size(self) -> int:
+        """The side of the images that reach the network."""
         return EncoderConfig.from_dict(self.config).size
+
+    @property
+    def patch_size(self) -> int:
+        """The side at which to cut a slide for it."""
+        return EncoderConfig.from_dict(self.config).patch_size or self.size
 
     def intake(self) -> Intake:
         config = EncoderConfig.from_dict(self.config)

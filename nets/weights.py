@@ -1,6 +1,7 @@
 """Pretrained weights by Hugging Face name, "torchvision:NAME", URL, file or folder. Nothing is unpickled as code.
 
-Downloads are cached in torch.hub's folder (set TORCH_HOME to move it). HF_ENDPOINT and HF_TOKEN are honoured.
+Downloads are cached in torch.hub's folder (set TORCH_HOME to move it). Hugging Face's token, endpoint and offline
+variable are honoured as by huggingface_hub, and what that library has cached is used where it lies.
 
 >>> import tempfile
 >>> trained, fresh = nn.Linear(4, 2), nn.Linear(4, 2)
@@ -13,10 +14,10 @@ True
 """
 
 import contextlib
+import errno
 import hashlib
 import http.client
 import json
-import math
 import mmap
 import os
 import re
@@ -25,15 +26,18 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 # OWNER/MODEL, unless it ends as a weights file does: "weights/swin.pth" is a mistyped path.
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.ckpt)(?<!\.safetensors)", re.ASCII)
+INDEX = ".index.json"  # ends the name of a file that says which shard holds each tensor
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin", f"model.safetensors{INDEX}", f"pytorch_model.bin{INDEX}")
+SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}$")  # ends a shard's stem
 LAYER_NUMBER = re.compile(r"(?<![^.])\d+\.")  # the "3." of "blocks.3.norm.weight"
 TIMEOUT = 60  # seconds of silence before a download fails
 COPY_BYTES = 2**20  # a download is written in pieces of this size
@@ -58,16 +62,35 @@ class WeightsError(ValueError):
     """A file of weights, or the name given for one, cannot be used. The message has the cause and the remedy."""
 
 
+class NotInModel(FileNotFoundError):
+    """A model's folder or repository lacks a file."""
+
+
 def read_weights(source: str | Path) -> dict[str, Tensor]:
     """The tensors of `source` by name. Those of a safetensors file are read from disk only when they are used."""
     path = weights_file(source)
-    try:
-        if path.suffix == ".safetensors":
-            return read_safetensors(path)
-        return read_pytorch(path)
-    except ValueError:
-        forget_download(path)
-        raise
+    if SHARD.search(path.stem):
+        raise WeightsError(f"{source} is one shard of a model; give the folder that holds them all and their index")
+    files = [fetch(source, name) for name in shards_in(path)] if path.name.endswith(INDEX) else [path]
+
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            tensors |= read_safetensors(file) if file.suffix == ".safetensors" else read_pytorch(file)
+        except ValueError:
+            forget_download(file)
+            raise
+    return tensors
+
+
+def shards_in(index: Path) -> list[str]:
+    """The names of the files that an index lists. They lie beside it, and no name may lead elsewhere."""
+    weight_map = read_json(index).get("weight_map")
+    names = sorted({str(name) for name in weight_map.values()}) if isinstance(weight_map, dict) else []
+    if not names or not all(re.fullmatch(r"\w[\w.-]*", name, re.ASCII) for name in names):
+        forget_download(index)
+        raise WeightsError(f"{index} has no weight_map of files beside it; give the model's files as published")
+    return names
 
 
 def weights_file(source: str | Path) -> Path:
@@ -79,7 +102,7 @@ def weights_file(source: str | Path) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path
-    return fetch(source, "model.safetensors", "pytorch_model.bin")
+    return fetch(source, *WEIGHTS_FILES)
 
 
 def fetch(source: str | Path, *filenames: str) -> Path:
@@ -90,17 +113,19 @@ def fetch(source: str | Path, *filenames: str) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{source}: no such file or folder; give a path or a Hugging Face name, OWNER/MODEL")
     folder = path.parent if path.is_file() else path
-    return find_in_folder(folder, *filenames)
+    if found := first_file([folder], filenames):
+        return found
+    raise NotInModel(f"{folder} holds no {' or '.join(filenames)}; give the folder of a whole Hugging Face model")
 
 
 def fetch_optional(source: str | Path, filename: str) -> Path | None:
     """A file that a model may lack, or None. The cache remembers that the Hub lacks it, so that it is asked once."""
     absent = cache_folder() / source / f"{filename}.absent" if is_hub_name(source) else None
-    if absent and absent.exists():
+    if absent and (absent.exists() or first_file(in_hub_cache(str(source), ".no_exist"), [filename])):
         return None
     try:
         return fetch(source, filename)
-    except FileNotFoundError:
+    except NotInModel:
         if absent:
             absent.touch()
         return None
@@ -111,30 +136,66 @@ def is_hub_name(source: str | Path) -> bool:
     return isinstance(source, str) and bool(HUB_NAME.fullmatch(source)) and not Path(source).exists()
 
 
-def find_in_folder(folder: Path, *filenames: str) -> Path:
-    for name in filenames:
-        if (folder / name).is_file():
-            return folder / name
-    wanted = " or ".join(filenames)
-    raise FileNotFoundError(f"{folder} holds no {wanted}; give the folder of a whole Hugging Face model")
+def first_file(folders: Iterable[Path], filenames: Sequence[str]) -> Path | None:
+    paths = (folder / name for folder in folders for name in filenames)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def fetch_from_hub(model: str, *filenames: str) -> Path:
-    # Any of the files in the cache will do, so that a cached model needs no network.
+    # Any of the files in either cache will do, so that a cached model needs no network.
     folder = cache_folder() / model
-    with contextlib.suppress(FileNotFoundError):
-        return find_in_folder(folder, *filenames)
+    if found := first_file([folder, *in_hub_cache(model, "snapshots")], filenames):
+        return found
+
+    wanted = " or ".join(filenames)
+    if is_set("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        raise OSError(
+            f"{model}: its {wanted} is not cached, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a download; "
+            "run once without that, or give a local path instead"
+        )
 
     # Otherwise download the first that the Hub has.
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    token = os.environ.get("HF_TOKEN", "").strip()
     for name in filenames:
         with contextlib.suppress(FileNotFoundError):
-            download(f"{endpoint}/{model}/resolve/main/{name}", folder / name, token)
+            download(f"{endpoint}/{model}/resolve/main/{name}", folder / name, hub_token())
             return folder / name
+    raise NotInModel(f"{model}: {endpoint} has no {wanted} for it; give a local path, or a URL for a file of weights")
 
-    wanted = " or ".join(filenames)
-    raise FileNotFoundError(f"{model}: {endpoint} has no {wanted} for it; check the name, or give a local path instead")
+
+def first_variable(*names: str) -> str:
+    """The first of these environment variables that has a value. huggingface_hub's older names come last."""
+    return next((os.environ[name] for name in names if os.environ.get(name)), "")
+
+
+def is_set(*names: str) -> bool:
+    return first_variable(*names).upper() in ("1", "ON", "YES", "TRUE")
+
+
+def hub_path(in_home: str, *variables: str) -> Path:
+    """Where huggingface_hub keeps something: where one of `variables` says, or under this name in its home."""
+    home = first_variable("HF_HOME") or os.path.join(first_variable("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    path = first_variable(*variables) or os.path.join(home, in_home)
+    return Path(os.path.expandvars(os.path.expanduser(path)))
+
+
+def hub_token() -> str:
+    """From the environment, or as `hf auth login` saved it. Empty if there is none."""
+    if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return ""
+    token = first_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN").strip()
+    file = hub_path("token", "HF_TOKEN_PATH")
+    return token or (file.read_text().strip() if file.is_file() else "")
+
+
+def in_hub_cache(model: str, part: str) -> list[Path]:
+    """huggingface_hub's folder for the model's main branch, if it has one. It is only ever read.
+
+    The `part` "snapshots" has the files, and ".no_exist" an empty one for each that the Hub lacks.
+    """
+    repository = hub_path("hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") / f"models--{model.replace('/', '--')}"
+    commit = repository / "refs" / "main"
+    return [repository / part / commit.read_text().strip()] if os.path.isfile(commit) else []
 
 
 def fetch_url(url: str) -> Path:
@@ -160,6 +221,18 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise WeightsError(f"{path} is not UTF-8 text; download it again") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A side file that holds one object, such as a model's config."""
+    try:
+        settings = json.loads(read_text(path))
+    except ValueError:
+        settings = None
+    if not isinstance(settings, dict):
+        forget_download(path)
+        raise WeightsError(f"{path} is not a JSON object; download it again")
+    return settings
 
 
 def load_strict(module: nn.Module, tensors: Mapping[str, Tensor], source: str | Path) -> None:
@@ -219,9 +292,10 @@ def download(url: str, path: Path, token: str = "") -> None:
     part = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
         save_response(request, part)
-        part.replace(path)
+        if not path.exists():  # another process may have it mapped by now, and Windows could not replace it then
+            part.replace(path)
     except (OSError, http.client.HTTPException) as error:
-        raise download_error(url, error) from error
+        raise download_error(url, path, error) from error
     finally:
         part.unlink(missing_ok=True)
 
@@ -259,50 +333,63 @@ def origin(url: str) -> str:
     return f"{parts.scheme}://{host}"
 
 
-def download_error(url: str, error: Exception) -> OSError:
+def download_error(url: str, path: Path, error: Exception) -> OSError:
     """One line with the remedy. A file that the server lacks is a FileNotFoundError."""
-    status = error.code if isinstance(error, urllib.error.HTTPError) else None
-    remedy = "try again"
-    if status in (http.HTTPStatus.UNAUTHORIZED, http.HTTPStatus.FORBIDDEN):
-        remedy = "check the name; for a gated or private model, accept its terms on its page and set HF_TOKEN"
-    message = f"could not download {url}: {error}; {remedy}, or give a local path instead"
-    if status == http.HTTPStatus.NOT_FOUND:
-        return FileNotFoundError(message)
-    return OSError(message)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return OSError(f"{path}: not saved ({error.strerror}); make room, or set TORCH_HOME to another disk")
+
+    failure = f"could not download {url}: {error}"
+    if isinstance(error, urllib.error.HTTPError):
+        # The Hub answers alike for a model that does not exist and for one that the token may not see.
+        if error.code in (401, 403) or error.headers.get("X-Error-Code") == "RepoNotFound":
+            return OSError(
+                f"{failure}; check the name. For a gated or private model, accept its terms on its page and run "
+                "`hf auth login` or set HF_TOKEN, or give a local path instead"
+            )
+        if error.code == 404:
+            return FileNotFoundError(f"{failure}; check the address, or give a local path instead")
+    return OSError(f"{failure}; try again, or give a local path instead")
+
+
+class Stored(NamedTuple):
+    """One tensor of a safetensors file."""
+
+    layout: Tensor  # its shape and type, without values
+    offset: int  # of its first byte in the file
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The format is 8 bytes for the header's length, a JSON header, then the tensors' bytes."""
-    try:
-        # Copy on write: changing a tensor leaves the file alone.
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    # The file is mapped only once it is known to be sound, because Windows cannot delete a mapped file.
+    with path.open("rb") as file:
+        try:
+            size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+            if LENGTH_BYTES + length > min(size, MAX_HEADER):
+                raise ValueError("the header is too long")
+            header = json.loads(file.read(length))
+            header.pop("__metadata__", None)
+            stored = {name: locate(entry, LENGTH_BYTES + length, size) for name, entry in header.items()}
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
+            raise WeightsError(f"{path} is cut short or is not a safetensors file; download it again") from error
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # changing a tensor leaves the file alone
+    return {name: mapped_tensor(data, *one) for name, one in stored.items()}
 
-        header_end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
-        if header_end > min(len(data), MAX_HEADER):
-            raise ValueError("the header is too long")
-        header = json.loads(data[LENGTH_BYTES:header_end])
-        header.pop("__metadata__", None)
 
-        return {name: mapped_tensor(data, header_end, entry) for name, entry in header.items()}
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
-        raise WeightsError(f"{path} is cut short or is not a safetensors file; download it again") from error
-
-
-def mapped_tensor(data: mmap.mmap, header_end: int, entry: Mapping[str, Any]) -> Tensor:
-    """The tensor that one entry of a safetensors header describes, as a view of the file."""
-    dtype = DTYPES[entry["dtype"]]
-    shape = entry["shape"]
-    count = math.prod(int(side) for side in shape)
-
-    begin, end = entry["data_offsets"]  # counted from the header's end
-    inside = 0 <= begin <= end <= len(data) - header_end
-    if not inside or end - begin != count * dtype.itemsize:
+def locate(entry: Mapping[str, Any], header_end: int, file_size: int) -> Stored:
+    """From one entry of a safetensors header."""
+    layout = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")
+    begin, end = (header_end + int(offset) for offset in entry["data_offsets"])
+    if not header_end <= begin <= end <= file_size or end - begin != layout.nbytes:
         raise ValueError("a tensor lies outside the file")
+    return Stored(layout, begin)
 
-    if count == 0:  # frombuffer refuses an empty tensor
-        return torch.empty(0, dtype=dtype).view(shape)
-    return torch.frombuffer(data, dtype=dtype, count=count, offset=header_end + begin).view(shape)
+
+def mapped_tensor(data: mmap.mmap, layout: Tensor, offset: int) -> Tensor:
+    """A view of the file."""
+    if layout.numel() == 0:  # frombuffer refuses an empty tensor
+        return torch.empty(layout.shape, dtype=layout.dtype)
+    return torch.frombuffer(data, dtype=layout.dtype, count=layout.numel(), offset=offset).view(layout.shape)
 
 
 def read_pytorch(path: Path) -> dict[str, Tensor]:

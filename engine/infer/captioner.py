@@ -4,6 +4,7 @@ What each model does with an input is in voting.py, whole.py, whole_decoder.py a
 """
 
 import argparse
+import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
@@ -568,6 +569,9 @@ class PhotoCaptioner(Captioner):
         for name, reading in with_ids(read, inputs):
             if isinstance(reading, Exception):
                 yield Outcome(Result.failure(name, reading))
+                continue
+            if math.isnan(reading.confidence) or not reading.features.isfinite().all():
+                yield Outcome(Result.failure(name, f"{name}: the model overflowed; use --precision fp32"))
                 continue
             result = photo_result(self.checkpoints, name, reading, options.n_best)
             if reading.attention is None:

@@ -55,7 +55,7 @@ class Uncertainty:
     @classmethod
     def of_features(cls, features: Tensor) -> "Uncertainty":
         """Fit the Gaussian to training patches' features, [N, width]."""
-        features = features.double().cpu()
+        features = features.cpu().double()  # Apple's GPU has no float64
         count, width = features.shape
 
         # Standardise each feature, without blowing up one that is nearly constant.

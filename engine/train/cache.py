@@ -17,9 +17,9 @@ from torch import Tensor
 
 from plaincap.data.bags import Cached, Refused, read_rows
 from plaincap.data.discovery.slides import Source
+from plaincap.data.errors import InputError
 from plaincap.nets.backbones import fold_batch_norm
 from plaincap.nets.checkpoint import SlideModel
-from plaincap.nets.packed import pack_linears
 from plaincap.nets.whole import SlideClassifier
 from plaincap.nets.whole_decoder import WholeSGMT
 
@@ -118,6 +118,15 @@ class FeatureCache:
             raise OSError(f"{self.folder}: no room for {size / 1e9:.1f} GB; put --cache on another disk")
 
 
+def refuse_overflow(features: Tensor, world: World) -> Tensor:
+    """The features of images that were read, if they can be stored. In a cache, NaN would pass for an unread image."""
+    if features.half().isfinite().all():
+        return features
+    if world.dtype == torch.float16:
+        raise InputError("the backbone overflowed in fp16; use --precision fp32, or bf16 on a GPU that has it")
+    raise InputError(f"the backbone gives NaN or huge features with --precision {world.precision}; check --weights")
+
+
 def cached(
     model: SlideModel,
     slides: list[TrainingSlide],
@@ -141,9 +150,11 @@ def cached(
     if isinstance(model, WholeSGMT | SlideClassifier) and model.config.encoder:
         shared_weights = {id(weight): weight for weight in model.parameters()}  # they are large
         quick = copy.deepcopy(model, memo=shared_weights).eval()
-        if world.plain_cpu:
-            pack_linears(quick.backbone, world.encoder_dtype)
-            settings += (str(world.encoder_dtype),)
+        dtype = world.prepare_encoder(quick.backbone)
+        if world.plain_cpu or dtype != world.dtype:
+            settings += (str(dtype),)
+        if "crop" in model.config.encoder["config"]:
+            settings += ("cropped",)
     else:
         quick = copy.deepcopy(model).eval()
         fold_batch_norm(quick.backbone)
@@ -163,6 +174,7 @@ def cached(
             views = torch.full((len(pixels),), view, device=world.device)
             by_view.append(quick.features(pixels, views))
         features = torch.stack(by_view, dim=1)  # [patches, views, width]
+        refuse_overflow(features[~unreadable], world)
         return features.masked_fill(unreadable[:, None, None], torch.nan)
 
     cache.build(first_rows[-1], read, compute, world, readable)

@@ -20,7 +20,7 @@ from plaincap.nets.ptsn import PTSN, caption_lengths
 
 from ..devices import World
 from ..files import digest
-from .cache import FeatureCache
+from .cache import FeatureCache, refuse_overflow
 from .run_folder import name_fault
 
 Reader = Callable[[Sequence[Photo], int | None], Tensor]  # photos, and the epoch when training -> the model's input
@@ -71,7 +71,7 @@ def photo_reader(model: PTSN, crop: str, photos: Sequence[Photo], args: argparse
 
     def cached(chosen: Sequence[Photo], mirrored: bool) -> FeatureCache:
         def compute(pixels: Tensor) -> Tensor:
-            return quick.features(world.send(pixels.flip(2) if mirrored else pixels))
+            return refuse_overflow(quick.features(world.send(pixels.flip(2) if mirrored else pixels)), world)
 
         settings = (*framing, "mirrored") if mirrored else framing
         cache = FeatureCache(args.cache, model.backbone, [str(photo.path) for photo in chosen], settings)

@@ -78,7 +78,7 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
         check_features(args.init, features, encoding)
     elif args.backbone == FOUNDATION and not features:
         encoder = NamedEncoder.find(args.weights)
-    size = args.patch_size or cohort.patch_size(encoder.size if encoder else SLIDE_FILE_PATCH)
+    size = args.patch_size or cohort.patch_size(encoder.patch_size if encoder else SLIDE_FILE_PATCH)
 
     # Leave out the slides that cannot be read. In the test part they stay, and count as wrong.
     slides = open_slides(cohort.rows, cohort.bags(size, args.mpp, features), run.world, run.unreadable.note)

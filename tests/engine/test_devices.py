@@ -15,6 +15,7 @@ from plaincap.data.bags import CaseBag, SlideFile
 from plaincap.data.sampling import Plan, Stream, sample
 from plaincap.engine import console, devices
 from plaincap.engine.devices import World
+from plaincap.engine.infer.uncertainty import Uncertainty
 from plaincap.engine.infer.voting import encode_slides
 from plaincap.engine.train import loop
 from plaincap.nets import checkpoint
@@ -155,3 +156,31 @@ def test_the_scripts_and_the_checkpoint_reader_know_the_same_lack_of_memory(phra
     message = f"mmap: {phrase.capitalize()} (12)"
     assert console.is_out_of_memory(RuntimeError(message)) and checkpoint.NO_MEMORY.search(message)
     assert not console.is_out_of_memory(RuntimeError("invalid header"))
+
+
+def test_features_leave_the_device_before_they_become_float64():
+    """Apple's GPU has no such type."""
+
+    class OnMps(torch.Tensor):
+        def double(self):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    features = torch.randn(50, 4).as_subclass(OnMps)
+    assert 0 < Uncertainty.of_features(features).distance(features) < 2
+
+
+@pytest.mark.parametrize(("on_this_node", "interface", "said"), [(1, "", True), (1, "eth0", False), (2, "", False)])
+def test_several_nodes_are_told_of_gloos_interface_before_they_meet(on_this_node, interface, said, monkeypatch, capsys):
+    def meet(*args, **kwargs):
+        raise RuntimeError("Gloo connectFullMesh failed")
+
+    variables = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": on_this_node, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": interface}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(devices.dist, "init_process_group", meet)
+    with pytest.raises(RuntimeError, match="Gloo"), devices.start_world("cpu"):
+        pass
+    assert ("GLOO_SOCKET_IFNAME" in capsys.readouterr().err) == said

@@ -7,14 +7,18 @@ import struct
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from pretrained import downloaded
 from test_weights import ROUTE, hub, serve  # noqa: F401
+from torchvision import transforms
 
+from engine.devices import World
 from nets.encoder_files import EncoderConfig, read_encoder_config
-from nets.encoders import Encoder, load_encoder
+from nets.encoders import Encoder, NamedEncoder, load_encoder
 from nets.packed import pack_linears
 from nets.vit import ViTConfig
 
@@ -354,7 +358,7 @@ def test_weights_that_do_not_fit_the_stored_config_are_refused(tmp_path):
     config = read_encoder_config(tmp_path)
     (tmp_path / "bare").mkdir()
     bare = shutil.copy(tmp_path / "model.safetensors", tmp_path / "bare")
-    with pytest.raises(FileNotFoundError, match="holds no config.json"):
+    with pytest.raises(FileNotFoundError, match="has no config.json"):
         load_encoder(bare)
     for change in ({"depth": 1}, {"depth": 3}, {"layer_scale": False}, {"size": 96}, {"swiglu": True}):
         with pytest.raises(ValueError, match="does not fit this encoder"):
@@ -366,3 +370,87 @@ def test_a_size_that_is_no_multiple_of_the_patch_is_refused(size, nearest):
     config = EncoderConfig(ViTConfig(patch=14), 224, IMAGENET["mean"], IMAGENET["std"])
     with pytest.raises(ValueError, match=f"multiple of 14, not {size}; use {nearest}"):
         Encoder(config, size)
+
+
+def test_a_repository_without_a_config_is_named_as_such(hub, tmp_path):  # noqa: F811
+    publish_timm(tmp_path, TOY)
+    hub.routes[ROUTE + "model.safetensors"] = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(OSError, match="owner/model has no config.json.*give a folder") as failure:
+        load_encoder("owner/model")
+    assert "check the name" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("ViTModel", {}), ("Dinov2WithRegistersModel", {"use_swiglu_ffn": True})]
+)
+def test_shards_and_a_state_dict_give_the_encoder_that_the_published_file_does(tmp_path, name, options):
+    model = publish_transformers(tmp_path, name, **options)
+    encoder, digest = load_encoder(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1 and load_encoder(tmp_path)[1] == digest
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert load_encoder(tmp_path / "state.pt", encoder.config)[1] == digest
+
+
+# Slides' patches, as TRIDENT feeds each model
+
+RESIZED = [transforms.Resize(224)]
+CROPPED = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+
+
+def narrow(spec):
+    sizes = {"embed_dim": 48, "num_heads": 4}
+    return spec._replace(model_args=spec.model_args | sizes, card=spec.card | sizes)
+
+
+@pytest.mark.parametrize(
+    ("spec", "patch_size", "steps"),
+    [
+        pytest.param(PUBLISHED["UNI"], 256, RESIZED, id="UNI"),
+        pytest.param(PUBLISHED["UNI2-h"], 256, RESIZED, id="UNI2-h"),
+        pytest.param(PUBLISHED["GigaPath"], 256, CROPPED, id="GigaPath"),
+        pytest.param(PUBLISHED["Virchow2"], 224, RESIZED, id="Virchow2"),
+        pytest.param(PUBLISHED["H-optimus"], 224, RESIZED, id="H-optimus"),
+        pytest.param(Timm("vit_large_patch16_224", {}, {}, 1024), 224, RESIZED, id="ViT-L"),
+    ],
+)
+@torch.no_grad()
+def test_a_patch_is_cut_and_framed_as_the_makers_do(tmp_path, spec, patch_size, steps):
+    model = publish_timm(tmp_path, narrow(spec), depth=1)
+    named = NamedEncoder.find(str(tmp_path))
+    assert (named.size, named.patch_size) == (224, patch_size)
+
+    theirs = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(**spec.normalisation)])
+    for side in (224, 256, 300):
+        pixels = np.random.default_rng(0).integers(40, 216, (side, side, 3), dtype=np.uint8)
+        ours = named.intake()(named.load(), torch.from_numpy(pixels)[None])
+        expected = timm_vectors(model, theirs(Image.fromarray(pixels))[None])
+        torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)  # Pillow rounds what it resamples
+
+
+def test_a_checkpoint_from_before_the_crop_still_resizes(tmp_path):
+    model = publish_timm(tmp_path, narrow(PUBLISHED["GigaPath"]), depth=1)
+    named = NamedEncoder.find(str(tmp_path))
+    keys = ("vit", "size", "mean", "deviation", "pooling", "antialias")
+    stored = replace(named, config={key: named.config[key] for key in keys})
+    images = images_of(256)
+    assert stored.patch_size == 224
+    assert_close(stored.load()(images), model(transforms.Resize(224)(images)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_phikon"),
+    [("ViTModel", {}, True), ("Dinov2Model", {}, True), ("Dinov2Model", {"patch_size": 14}, False)],
+)
+def test_the_phikons_run_in_fp32_unless_a_precision_is_asked_for(tmp_path, name, options, is_phikon):
+    publish_transformers(tmp_path, name, **options)
+    named = NamedEncoder.find(str(tmp_path))
+    images = images_of(224)
+    exact = named.load()(images)
+    for auto in (True, False):
+        world = World(torch.device("cpu"), torch.bfloat16, auto_precision=auto)  # as a GPU's is
+        encoder = named.load()
+        in_fp32 = world.prepare_encoder(encoder) == torch.float32
+        with world.autocast():
+            assert torch.equal(encoder(images), exact) == in_fp32 == (is_phikon and auto)

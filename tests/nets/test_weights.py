@@ -1,5 +1,10 @@
+import contextlib
+import errno
+import hashlib
 import json
 import os
+import subprocess
+import sys
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +26,8 @@ from nets.weights import DTYPES, fetch, fetch_optional, load_strict, read_weight
 TENSORS = {"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)}
 BODY = safetensors.torch.save(TENSORS)
 ROUTE = "/owner/model/resolve/main/"
+COMMIT = "c0" * 20
+HUB_VARIABLES = ("HF_", "HUGGING", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,6 +44,15 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+    def do_HEAD(self):
+        """huggingface_hub asks for a file's commit, hash and size before it downloads it."""
+        body = self.server.routes.get(self.path)
+        headers = {"X-Error-Code": "EntryNotFound"} if body is None else {"ETag": hashlib.sha1(body).hexdigest()}
+        self.send_response(404 if body is None else 200)
+        for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body or b"")}).items():
+            self.send_header(name, value)
+        self.end_headers()
 
     def log_message(self, *args):
         pass
@@ -61,11 +77,14 @@ def serve():
 
 @pytest.fixture
 def hub(serve, tmp_path, monkeypatch):
+    """A Hub of our own, for a user with no token and no cache."""
     server = serve()
+    for name in [name for name in os.environ if name.startswith(HUB_VARIABLES)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr("urllib.request._opener", None)
     return server
 
@@ -251,7 +270,8 @@ def test_the_hub_is_asked_once_for_an_optional_file_that_it_lacks(hub, tmp_path)
         (b"<html>Please sign in</html>", "not a safetensors file"),
         (401, "gated.*accept its terms.*HF_TOKEN.*local path"),
         (403, "gated.*accept its terms.*HF_TOKEN.*local path"),
-        (404, "check the name.*local path"),
+        (404, "has no model.safetensors or .* for it; give a local path"),
+        ((404, {"X-Error-Code": "RepoNotFound", "Content-Length": 0}, b""), "check the name.*local path"),
         (503, "503.*local path"),
     ],
 )
@@ -262,6 +282,145 @@ def test_a_failed_download_leaves_nothing_and_can_be_retried(hub, reply, message
     assert "\n" not in str(failure.value) and cached() == []
     hub.routes[ROUTE + "model.safetensors"] = BODY
     torch.testing.assert_close(read_weights("owner/model"), TENSORS)
+
+
+def test_a_full_disk_names_the_file_and_the_way_to_another(hub, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    hub.routes[ROUTE + "model.safetensors"] = BODY
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="cache/hub/plaincap/owner/model/model.safetensors: .*No space.*TORCH_HOME"):
+        read_weights("owner/model")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("body", [BODY[:-4], b"<html>Please sign in</html>"], ids=["cut", "page"])
+def test_a_bad_download_is_not_mapped_when_it_is_deleted(hub, monkeypatch, body):
+    """Windows would refuse."""
+    mapped = []
+    monkeypatch.setattr(weights, "forget_download", lambda path: mapped.append(str(path) in maps.read_text()))
+    maps = Path("/proc/self/maps")
+    hub.routes[ROUTE + "model.safetensors"] = body
+    with pytest.raises(ValueError, match="cut short"):
+        read_weights("owner/model")
+    assert mapped == [False]
+
+
+# What huggingface_hub does is the measure of these.
+
+ORACLE = """
+import importlib, json, os, sys
+import huggingface_hub.constants as constants
+from huggingface_hub.utils import build_hf_headers
+for variables in json.loads(sys.argv[1]):
+    os.environ.update(variables)
+    importlib.reload(constants)
+    print(json.dumps([build_hf_headers().get("authorization"), constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE]))
+    for name in variables:
+        del os.environ[name]
+"""
+
+
+def test_token_cache_and_offline_follow_huggingface_hub(hub, tmp_path, monkeypatch):
+    for file in (".cache/huggingface/token", "home/token", "xdg/huggingface/token", "elsewhere"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(f"made-up-{file}\r\n")
+    settings = [
+        {},
+        {"HF_TOKEN": " made-up\n", "HUGGING_FACE_HUB_TOKEN": "older"},
+        {"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "older"},
+        {"HF_TOKEN": " "},
+        {"HF_HOME": "~/home", "XDG_CACHE_HOME": f"{tmp_path}/xdg"},
+        {"HF_HOME": "$HOME/empty"},
+        {"XDG_CACHE_HOME": f"{tmp_path}/xdg"},
+        {
+            "HF_HOME": "~/home",
+            "HF_TOKEN_PATH": "~/elsewhere",
+            "HF_HUB_CACHE": "~/new",
+            "HUGGINGFACE_HUB_CACHE": "~/old",
+        },
+        {"HUGGINGFACE_HUB_CACHE": "~/old", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"},
+        *({"HF_HUB_OFFLINE": value} for value in ("1", "true", "On", "0", "no", "")),
+        {"TRANSFORMERS_OFFLINE": "1"},
+    ]
+    said = subprocess.run([sys.executable, "-c", ORACLE, json.dumps(settings)], capture_output=True, check=True).stdout
+
+    for number, (variables, line) in enumerate(zip(settings, said.splitlines(), strict=True)):
+        authorization, cache, offline = json.loads(line)
+        repository = Path(cache, f"models--owner--model{number}")
+        for file, text in (("refs/main", COMMIT), (f"snapshots/{COMMIT}/cached.txt", "cached")):
+            (repository / file).parent.mkdir(parents=True)
+            (repository / file).write_text(text)
+        route = f"/owner/model{number}/resolve/main/new.txt"
+        hub.routes[route] = b"new"
+        hub.requests.clear()
+
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            assert fetch(f"owner/model{number}", "cached.txt").is_relative_to(cache), variables
+            with pytest.raises(OSError, match="not cached.*HF_HUB_OFFLINE") if offline else contextlib.nullcontext():
+                fetch(f"owner/model{number}", "new.txt")
+        assert hub.requests == ([] if offline else [(route, authorization)]), variables
+
+
+def test_what_huggingface_hub_has_downloaded_serves_offline_and_is_never_deleted(hub, tmp_path, monkeypatch):
+    hub.routes[ROUTE + "model.safetensors"] = hub.routes[f"/owner/model/resolve/{COMMIT}/model.safetensors"] = BODY
+    program = """
+import contextlib, huggingface_hub as hub
+print(hub.hf_hub_download("owner/model", "model.safetensors"))
+with contextlib.suppress(hub.errors.EntryNotFoundError):
+    hub.hf_hub_download("owner/model", "extra.json")
+"""
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=quiet, capture_output=True, text=True, check=True)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    torch.testing.assert_close(read_weights("owner/model"), TENSORS)
+    assert fetch_optional("owner/model", "extra.json") is None
+    with pytest.raises(OSError, match="HF_HUB_OFFLINE"):  # nothing says that the model lacks this one
+        fetch_optional("owner/model", "other.json")
+
+    theirs = Path(done.stdout.strip())
+    theirs.write_bytes(BODY[:-4])
+    with pytest.raises(ValueError, match="cut short"):
+        read_weights("owner/model")
+    assert theirs.exists() and not hub.requests and cached() == []
+
+
+def test_a_saved_token_stays_with_the_hub(hub, serve, tmp_path, monkeypatch):
+    storage = serve()
+    storage.routes["/blob"] = BODY
+    hub.routes[ROUTE + "model.safetensors"] = (302, {"Location": f"{storage.url}/blob"}, b"")
+    (tmp_path / "token").write_text("made-up")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    for source in ("owner/model", f"{storage.url}/blob"):
+        weights.weights_file(source)
+    assert [token for _, token in hub.requests + storage.requests] == ["Bearer made-up", None, None]
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_shards_load_from_a_folder_or_the_hub_and_one_alone_is_named(hub, tmp_path, safe):
+    from huggingface_hub import save_torch_state_dict
+
+    folder = tmp_path / "sharded"
+    folder.mkdir()
+    save_torch_state_dict(TENSORS, folder, max_shard_size=25, safe_serialization=safe)
+    hub.routes = {ROUTE + file.name: file.read_bytes() for file in folder.iterdir()}
+    (index,) = folder.glob("*.json")
+    first, second = sorted(folder.glob("*-of-*"))
+    for source in (folder, index, "owner/model"):
+        torch.testing.assert_close(read_weights(source), TENSORS)
+
+    with pytest.raises(ValueError, match="one shard.*folder"):
+        read_weights(first)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=f"holds no {second.name}"):
+        read_weights(folder)
+    index.write_text(json.dumps({"weight_map": {"bias": f"../sharded/{first.name}"}}))
+    with pytest.raises(ValueError, match="no weight_map of files beside it"):
+        read_weights(folder)
 
 
 def test_ranks_download_at_once(hub):

@@ -1,13 +1,15 @@
 """A run folder is the truth about its run: resuming, mended files, the cache, and flags that must not be ignored."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from pyramids import texture, write_pyramid
-from toys import arguments, lines, same, weights, write_bags, write_table
+from toys import ROOT, arguments, lines, same, weights, write_bags, write_table
 
 import caption
 import data.bags
@@ -223,3 +225,58 @@ def test_architecture_flags_beside_init_are_named_and_the_file_is_needed_only_on
 def test_running_out_of_memory_on_a_cpu_is_one_line(kind, toy_data, tmp_path, capsys):
     assert train(kind, toy_data[kind], tmp_path / "run", "--hidden", 2**44) == 1
     assert capsys.readouterr().err.splitlines()[-1].startswith("error: out of memory. Lower --batch")
+
+
+@pytest.mark.parametrize("kind", ["sgmt", "ptsn"])
+def test_a_finished_runs_model_that_is_cut_off_is_made_again_or_named(kind, toy_data, toy_runs, tmp_path, capsys):
+    run = shutil.copytree(toy_runs[kind], tmp_path / "run")
+    main = {"sgmt": train_sgmt.main, "ptsn": train_ptsn.main}[kind]
+    whole = (run / "model.pt").read_bytes()
+    (run / "model.pt").write_bytes(whole[: len(whole) // 2])
+    assert main(arguments(kind, toy_data[kind], run)) == 0
+    assert "model.pt is cut off" in capsys.readouterr().err
+    assert same(weights(run / "model.pt"), weights(toy_runs[kind] / "model.pt"))
+
+    (run / "model.pt").write_bytes(b"")
+    for path in run.glob("resume*.pt"):
+        path.unlink()
+    assert main(arguments(kind, toy_data[kind], run)) == 2
+    assert "model.pt: cut off" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def loud_encoder(tmp_path_factory):
+    """One whose hidden values are past fp16's range, though its features are not."""
+    folder = shutil.copytree(ROOT / "tests/format2/encoder", tmp_path_factory.mktemp("loud") / "encoder")
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in tensors:
+        if re.search(r"(fc1|intermediate.dense).bias", name):
+            tensors[name] = torch.full_like(tensors[name], 1e5)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("model", ["whole", "whole with a decoder", "ptsn"])
+def test_an_encoder_that_overflows_fp16_names_the_precision(model, loud_encoder, toy_data, tmp_path, capsys):
+    if model == "ptsn":
+        main = train_ptsn.main
+        flags = arguments("ptsn", toy_data["ptsn"], tmp_path / "run", "--backbone", "foundation", "--frozen")
+        flags += ["--scst-epochs", 0]
+        one = toy_data["ptsn"] / "images/scene-0000.png"
+    else:
+        main = train_sgmt.main
+        flags = ["--preset", "whole", "--data", toy_data["sgmt"], "--out", tmp_path / "run", "--cache", tmp_path]
+        flags += ["--views", 1, *(["--text", "full", "--width", 16, "--heads", 2] if "decoder" in model else [])]
+        one = toy_data["sgmt"] / "slide-000"
+
+    def call(main, *flags):
+        code = main([str(part) for part in (*flags, "--device", "cpu")])
+        return code, capsys.readouterr().err
+
+    flags += ["--weights", loud_encoder, "--epochs", 1]
+    code, said = call(main, *flags, "--precision", "fp16")
+    assert code == 2 and "overflowed in fp16; use --precision fp32" in said and "unreadable" not in said
+    assert call(main, *flags, "--precision", "fp32")[0] == 0
+
+    code, said = call(caption.main, one, "--checkpoint", tmp_path / "run/model.pt", "--precision", "fp16")
+    assert code == 1 and re.search(f"{one.name}: the model overflowed.*--precision fp32", said)
