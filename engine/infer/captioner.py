@@ -31,7 +31,6 @@ from plaincap.data.tables.table import Given
 from plaincap.data.vocab import END, Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
 from plaincap.nets.encoders import NamedEncoder
-from plaincap.nets.packed import pack_linears
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import PatchModel
 from plaincap.nets.whole import SlideClassifier
@@ -371,8 +370,7 @@ def attach_encoder(model: PatchModel, encoder: NamedEncoder, world: World, weigh
     model.backbone = encoder.load(weights).to(world.device)
     model.intake = encoder.intake().to(world.device)
     model.takes_pixels = True
-    if world.plain_cpu:
-        pack_linears(model.backbone, world.encoder_dtype)
+    world.prepare_encoder(model.backbone)
 
 
 class SlideCaptioner(Captioner):

@@ -13,9 +13,13 @@ import safetensors.torch
 import torch
 from PIL import Image
 from pretrained import downloaded
+from pyramids import texture, write_slide
 from test_weights import ROUTE, hub, serve  # noqa: F401
 from torchvision import transforms
+from toys import write_table
 
+import plaincap
+import train_sgmt
 from engine.devices import World
 from nets.encoder_files import EncoderConfig, read_encoder_config
 from nets.encoders import Encoder, NamedEncoder, load_encoder
@@ -427,6 +431,24 @@ def test_a_patch_is_cut_and_framed_as_the_makers_do(tmp_path, spec, patch_size, 
         ours = named.intake()(named.load(), torch.from_numpy(pixels)[None])
         expected = timm_vectors(model, theirs(Image.fromarray(pixels))[None])
         torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)  # Pillow rounds what it resamples
+
+
+def test_a_run_cuts_slides_for_its_encoder_and_its_model_crops_as_the_cache_did(tmp_path):
+    publish_timm(tmp_path, narrow(PUBLISHED["GigaPath"]), depth=1)
+    write_table(
+        tmp_path / "data/captions.csv", [("id", "subtype", "text"), *((i, i % 2, f"Type {i % 2}") for i in range(8))]
+    )
+    for i in range(8):
+        write_slide(tmp_path / f"data/{i}.svs", texture((512, 512), seed=i))
+    flags = ["--preset", "whole", "--text", "full", "--width", 16, "--heads", 2, "--epochs", 1, "--views", 1]
+    flags += ["--data", tmp_path / "data", "--weights", tmp_path, "--out", tmp_path / "run", "--cache", tmp_path]
+    assert train_sgmt.main([*map(str, flags), "--device", "cpu"]) == 0
+
+    saved = torch.load(tmp_path / "run/model.pt")
+    assert (saved["preprocessing"]["size"], saved["plaincap_format"]) == (256, 3)  # a reader of format 2 would resize
+    reported = json.loads((tmp_path / "run/predictions.json").read_text())[0]
+    result = plaincap.load(tmp_path / "run/model.pt", "cpu").caption(tmp_path / f"data/{reported['image_id']}.svs")
+    assert result.probabilities == pytest.approx(reported["probabilities"], abs=2e-4)
 
 
 def test_a_checkpoint_from_before_the_crop_still_resizes(tmp_path):
