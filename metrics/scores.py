@@ -8,6 +8,7 @@ bench/coverage.py measures how often the intervals hold the truth.
 """
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
@@ -26,6 +27,10 @@ BATCH = 50  # draws that are held in memory together
 LEVEL = 0.95
 SMALLEST_P = 2 / (RESAMPLES + 1)
 T_STEPS = 4001  # of the integral that gives Student's distribution
+# What decoders put around a caption: <start>, </s>, [SEP], <|endoftext|>, endseq and the like.
+MARK = re.compile(
+    r"<\|\w+\|>|</?s>|[<\[](?:start|end|stop|[sbe]os|pad|cls|sep)(?:_\w+)?[>\]]|\b(?:start|end)_?seq\b", re.IGNORECASE
+)
 
 Groups = Sequence[Hashable] | np.ndarray  # each item's patient or site; None or "" for an item that stands alone
 
@@ -174,6 +179,18 @@ def bleu_statistic(counts: np.ndarray, n: int) -> Statistic:
     return Statistic(counts, lambda sums: bleu(sums)[..., n - 1], zero_without=tuple(range(n)))
 
 
+def marks_in(texts: Sequence[str], what: str) -> list[str]:
+    """A notice, if any of them has a decoder's marks."""
+    marked = [marks for marks in map(MARK.findall, texts) if marks]
+    if not marked:
+        return []
+    names = " ".join(list(dict.fromkeys(mark for marks in marked for mark in marks))[:5])
+    return [
+        f"{len(marked)} of {len(texts)} {what} hold the marks {names}, which count as words, as in pycocoevalcap; "
+        "remove them to score the words alone"
+    ]
+
+
 def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     """Score raw captions, each against its own raw references, on pycocoevalcap's scale.
 
@@ -182,6 +199,8 @@ def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> 
     candidates, references = check_inputs(candidates, references)
     if not candidates:
         raise ValueError(f"cannot score 0 captions against 0 sets of references; {RIGHT_FORM}")
+
+    notices = marks_in(candidates, "captions") + marks_in([text for own in references for text in own], "references")
 
     # Tokenise each distinct text once, with each accented letter as one character.
     tokenizer = tokenizer_for(references)
@@ -204,7 +223,6 @@ def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> 
         corpus[name] = float(statistic.formula(statistic.counts.sum(axis=0)))
         items[name] = statistic.formula(statistic.counts)
 
-    notices = []
     if tokenizer.notice:
         notices.append(tokenizer.notice)
     if language is EXACT_STEM:

@@ -98,3 +98,13 @@ def test_scoring_prints_nothing_even_while_it_builds_the_index(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
     assert len(list((tmp_path / "cache/plaincap").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("start", "end"), [("<s>", "</s>"), ("[CLS]", "[SEP]"), ("startseq", "<|endoftext|>")])
+def test_a_decoders_marks_count_as_words_and_are_named(start, end):
+    plain = ["a dog runs on the grass", "eos [see end note] under <5 mm"]
+    marked = [f"{start} {text} {end}" for text in plain]
+    scores = evaluate(marked, [[text] for text in plain])
+    assert scores.corpus["BLEU_4"] < 0.9 and f"2 of 2 captions hold the marks {start} {end}," in scores.notices[0]
+    assert "references hold the marks" in evaluate(plain, [[text] for text in marked]).notices[0]
+    assert not any("marks" in line for line in evaluate(plain, [[text] for text in plain]).notices)
