@@ -27,7 +27,7 @@ from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
 from plaincap.engine.files import provenance, write_new, write_text
-from plaincap.engine.flags import COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag
+from plaincap.engine.flags import COLUMNS_HELP, COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag, chosen_columns
 from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, inputs_at
 from plaincap.engine.infer.output import FORMATS, Origin, Output, missing_sidecars, open_results, settings_digest
 from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
@@ -71,6 +71,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--mpp", type=MPP, metavar="X", help="the input's microns per pixel, where the file has none; 0.5 is 20x")
     add("--layout", choices=LAYOUTS, default="auto", help="whether a folder of patches is one slide or many (auto)")
     add("--cases", metavar="TABLE", help=f"ids that join slides into cases, or {NO_CASES} (the nearest captions.csv)")
+    add("--columns", type=chosen_columns, metavar="id=NAME,case=NAME", help=f"for --cases: {COLUMNS_HELP}")
     add(
         "--given",
         action="append",

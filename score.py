@@ -14,15 +14,18 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plaincap.data.errors import InputError
 from plaincap.data.statements import statements_in
+from plaincap.data.tables.cells import Columns
 from plaincap.data.tables.predictions import read_references, read_results
 from plaincap.data.tables.table import Row
 from plaincap.engine.console import emit, guarded, notice
 from plaincap.engine.files import write_text
+from plaincap.engine.flags import COLUMNS_HELP, chosen_columns
 from plaincap.engine.pages.html import refuse_users_page
 from plaincap.engine.pages.report import training_report
 from plaincap.engine.pairing import (
@@ -47,6 +50,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("predictions", type=Path, help="a run's predictions.json, COCO results, or caption.py's jsonl, csv or text")
     add("references", type=Path, help="a caption file or data folder that training reads, or a table of id and subtype")
+    add(
+        "--columns",
+        type=partial(chosen_columns, predictions=True),
+        metavar="id=NAME,text=NAME",
+        help=f"{COLUMNS_HELP}; predicted_id, predicted_text and predicted_subtype are the predictions'",
+    )
     add("--json", action="store_true", help="print one JSON object")
     add("--split", choices=["train", "val", "test"], help="score all of this part of the references, and no other")
     add("--intervals", action="store_true", help="add 95%% bootstrap intervals")
@@ -71,7 +80,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def load_references(
-    path: Path, split: str | None, group: str | None = None, fields: Iterable[str] = ()
+    path: Path, split: str | None, group: str | None = None, fields: Iterable[str] = (), columns: Columns | None = None
 ) -> dict[str, Row]:
     """Raises ValueError if no item has a caption or a subtype, or none is in the split."""
 
@@ -79,7 +88,7 @@ def load_references(
         if not NOISE.search(line):
             notice(line)
 
-    references = read_references(path, notice_unless_noise, group, fields)
+    references = read_references(path, notice_unless_noise, group, fields, columns)
     if not any(reference.captions or reference.subtype for reference in references.values()):
         raise InputError(f"{path}: no captions in it, and no subtypes; name a file that holds the references")
     if split and not any(reference.split == split for reference in references.values()):
@@ -87,9 +96,10 @@ def load_references(
     return references
 
 
-def fields_in(predictions: Path) -> list[str]:
+def fields_in(predictions: Path, columns: Columns | None = None) -> list[str]:
     """Those that slides' captions state. A column of that name may hold the true values."""
-    captions = {result.lines or "" for result in read_results(predictions).values() if result.is_of_a_slide}
+    results = read_results(predictions, columns=columns)
+    captions = {result.lines or "" for result in results.values() if result.is_of_a_slide}
     return sorted({one.field for caption in captions for one in statements_in(caption) if one.field})
 
 
@@ -127,12 +137,13 @@ def run(args: argparse.Namespace) -> int:
         refuse_users_page(args.report)
 
     # Pair up all the files first, so that a mistake shows before the slow part.
-    fields = fields_in(args.predictions)
-    references = by_case(load_references(args.references, args.split, args.group, fields), args.predictions)
-    ours, amiss = pair_results(args.predictions, references, args.split)
+    fields = fields_in(args.predictions, args.columns)
+    references = load_references(args.references, args.split, args.group, fields, args.columns)
+    references = by_case(references, args.predictions, args.columns)
+    ours, amiss = pair_results(args.predictions, references, args.split, args.columns)
     others = {}
     for path in args.compare:
-        others[path], also_amiss = pair_results(path, references, args.split)
+        others[path], also_amiss = pair_results(path, references, args.split, args.columns)
         amiss = amiss or also_amiss
         unshared = sorted(ours.keys() ^ others[path].keys())
         if unshared:

@@ -170,9 +170,11 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
 
     # Read the captions, and find each photo's file.
     sets = args.sets or [drawn(SCENES_FOLDER, draw_scenes, notice)]
-    read_photos = partial(read_older_photo_set if older_run else read_photo_set, sets[0], images=args.images)
+    read_photos = partial(
+        read_older_photo_set if older_run else read_photo_set, sets[0], images=args.images, columns=args.columns
+    )
     if len(sets) > 1:
-        read_photos = partial(read_photo_sets, sets)
+        read_photos = partial(read_photo_sets, sets, columns=args.columns)
     photos = read_photos(split_seed(args), notice)
     repeats = dict(zip(by_data_set(photos), args.repeat or [1] * len(sets), strict=True))
     # If another seed gives the same split, no seed has a say in it.

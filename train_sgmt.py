@@ -195,7 +195,9 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     data = args.data or drawn(Path("datasets/demo-slides"), draw_slides, notice)
     columns = [*(args.fields or []), *(args.given or [])]
     named = [*columns, SITE] if args.classifies and not args.group else columns
-    cohort = Cohort.find(data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run, named)
+    cohort = Cohort.find(
+        data, args.slide_mpp, args.files, args.patch_size, args.out, args.group, older_run, named, args.columns
+    )
     for column in columns:
         if not any(column in row.cells for row in cohort.rows):
             raise InputError(f"{cohort.table}: no column {column!r}, or no value in it; check --fields and --given")

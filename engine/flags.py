@@ -2,12 +2,15 @@
 
 import argparse
 import math
+import re
 import shlex
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+from plaincap.data.tables import cells
 
 from .console import COLUMNS, notice, printable
 from .files import provenance
@@ -49,6 +52,7 @@ METAVARS = {
     "--group": "COLUMN",
     "--fields": "A,B",
     "--given": "A,B",
+    "--columns": "id=NAME,text=NAME",
     "--folds": "K",
     "--patch-size": "N",
     "--views": "N",
@@ -63,6 +67,30 @@ def column_names(text: str) -> list[str]:
     if not all(any(character.isalnum() for character in name) for name in names) or "=" in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of the table's columns, such as grade,er")
     return list(dict.fromkeys(names))
+
+
+COLUMNS_HELP = (
+    "the table's own names for id, text, subtype, patient, case or split; a number, from 1, if it has no header"
+)
+
+
+def chosen_columns(given: str | Mapping[str, object], predictions: bool = False) -> dict[str, str]:
+    """A parser for --columns. With `predictions`, it takes the keys for those too."""
+    keys = [*cells.COLUMNS, *(cells.PREDICTED + key for key in ("id", "text", "subtype") if predictions)]
+    if isinstance(given, str):
+        pairs = [pair.split("=", 1) for pair in re.split(r",(?=\s*\w+\s*=)", given)]  # a name may have a comma
+    else:
+        pairs = [[key, "" if name is None else str(name)] for key, name in given.items()]
+
+    columns: dict[str, str] = {}
+    for key, *name in pairs:
+        key = key.strip().lower()
+        if not name or key not in keys or key in columns:
+            raise argparse.ArgumentTypeError(f"write it as id=NAME,text=NAME, with any of {', '.join(keys)} once each")
+        columns[key] = name[0].strip()
+        if columns[key].isdecimal() and int(columns[key]) == 0:
+            raise argparse.ArgumentTypeError(f"{key}=0 is no column, as they are counted from 1")
+    return columns
 
 
 def changed(args: argparse.Namespace, **values: Any) -> argparse.Namespace:
@@ -134,6 +162,7 @@ class TrainingParser(Parser):
         self.groups = {part: self.add_argument_group(title) for part, title in self.TITLES.items()}
         self.flag("fixed", "--seed", SEED, 0, "seeds the split, the weights and every random draw")
         self.flag("fixed", "--split-seed", SEED, None, "seeds the split alone, where the data gives none [--seed]")
+        self.flag("fixed", "--columns", chosen_columns, None, COLUMNS_HELP)
         self.flag("fixed", "--init", Path, None, "start from this model.pt, adding any words or subtypes that it lacks")
         self.flag("free", "--accumulate", COUNT, 1, "batches whose gradients are summed into one update")
         self.flag("free", "--clip", REAL, 1.0, "largest gradient norm; 0 for no limit")

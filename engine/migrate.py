@@ -20,8 +20,9 @@ from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.images import is_image, listing
 from plaincap.data.split import split_rows
 from plaincap.data.statements import as_sentence, words_in
+from plaincap.data.tables.cells import Columns
 from plaincap.data.tables.photos import Photo, locate_photos
-from plaincap.data.tables.table import Row
+from plaincap.data.tables.table import Request, Row
 from plaincap.metrics.diagnosis import Rule, stated, words_of
 
 from .console import notice, spreadsheet_text
@@ -129,13 +130,17 @@ def _owner(name: str, ids: Collection[str]) -> str | None:
 
 
 def read_older_photo_set(
-    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+    path: Path | str,
+    seed: int,
+    notice: Callable[[str], None],
+    images: Path | str | None = None,
+    columns: Columns | None = None,
 ) -> list[Photo]:
     """`read_photo_set` for a run of format 1 or 2.
 
     It knows its data by a digest of the captions as they are spelled, and of a split that takes each photo by itself.
     """
-    photos = locate_photos(path, seed, notice, images)
+    photos = locate_photos(path, seed, notice, images, Request(columns, older_run=True))
     split = split_rows([Row(photo.id, "", split=photo.split) for photo in photos], seed, notice)
     return [replace(photo, split=split[photo.id], patient=photo.patient or photo.case) for photo in photos]
 

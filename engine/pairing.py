@@ -9,7 +9,7 @@ from typing import NamedTuple
 from plaincap.data.discovery.ids import Closeness, Ids, Match
 from plaincap.data.errors import InputError
 from plaincap.data.images import is_image
-from plaincap.data.tables.cells import examples, fold
+from plaincap.data.tables.cells import Columns, examples, fold
 from plaincap.data.tables.predictions import SavedResult, read_results
 from plaincap.data.tables.table import Row, cases_of
 from plaincap.metrics.clinical import Prediction
@@ -34,7 +34,7 @@ def some(ids: Sequence[str]) -> str:
     return f"{len(ids)} ({examples(ids)})"
 
 
-def by_case(references: dict[str, Row], predictions: Path) -> dict[str, Row]:
+def by_case(references: dict[str, Row], predictions: Path, columns: Columns | None = None) -> dict[str, Row]:
     """The references with the rows of each case as one, as in training, unless the predictions are of single slides."""
     rows = []
     for key, reference in references.items():
@@ -43,7 +43,7 @@ def by_case(references: dict[str, Row], predictions: Path) -> dict[str, Row]:
         rows.append(Row(key, text, reference.subtype, split=reference.split, case=case))
     bag_of = cases_of(rows, notice=lambda _: None)
     case_names = set(bag_of.values()) - references.keys()
-    if not case_names or case_names.isdisjoint(read_results(predictions)):
+    if not case_names or case_names.isdisjoint(read_results(predictions, columns=columns)):
         return references
 
     merged: dict[str, Row] = {}
@@ -101,9 +101,11 @@ def _one_each(predictions: dict[str, SavedResult], matches: dict[str, Match], pa
     return {key: predictions[name] for key, name in first_name.items()}
 
 
-def pair_results(path: Path, references: dict[str, Row], split: str | None) -> PairedResults:
+def pair_results(
+    path: Path, references: dict[str, Row], split: str | None, columns: Columns | None = None
+) -> PairedResults:
     """Read the predictions and match them to the references. Says on stderr what does not pair up."""
-    predictions = read_results(path, notice)
+    predictions = read_results(path, notice, columns)
     refuse_unfinished(path, predictions)
     matches = match_names(predictions, references)
     paired = _one_each(predictions, matches, path)

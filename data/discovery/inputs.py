@@ -17,7 +17,7 @@ from PIL import Image
 from ..errors import INPUT_ERRORS, InputError, refuse_lfs_pointers, why_unread
 from ..features import FEATURE_SUFFIXES
 from ..images import listing
-from ..tables.cells import examples
+from ..tables.cells import Columns, examples
 from ..tables.table import CaseTable, read_captioned_cases, read_cases
 from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, Closeness, are_numbers, slide_name
 from .slides import (
@@ -71,12 +71,15 @@ class SlideFinder:
         features: bool = False,
         cases: Path | str | None = None,
         notice: Callable[[str], None] = lambda _: None,
+        columns: Columns | None = None,
     ) -> None:
         self.layout = layout
         self.patch_size = patch_size
         self.kinds = list(KINDS) if features else ["patches", "slide", "features"]  # the model's first
         self.joins_cases = cases != NO_CASES
-        self.named_table = read_cases(cases) if cases and self.joins_cases else None
+        self.named_table = read_cases(cases, columns) if cases and self.joins_cases else None
+        if columns and not self.named_table:
+            raise InputError("--columns is for the table that --cases names; give that too")
         self.notice = notice
         self._nearby = _NearbyTables(notice)
         self._slides_beside = cache(self._list_slides)

@@ -4,11 +4,13 @@ The formats are Karpathy's JSON, COCO's JSON, Flickr's token file, a text file b
 here opens an image. For a new format, write a reader that gives rows, and call it from `_read_other_format`.
 """
 
+import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,19 @@ from ..errors import INPUT_ERRORS, InputError, MissingFile
 from ..images import is_image, listing
 from ..patients import named_patient
 from .cells import COLUMNS, PARTS, PHOTO_COLUMNS, clean_caption, clean_split, examples
-from .sheets import DATA_FRAMES, WORKBOOKS, Record, is_json, is_json_lines, json_id, parse_json, read_text, table_items
-from .table import Row, as_rows, name_blanks, named_columns, one_row_a_slide, read_table
+from .sheets import (
+    DATA_FRAMES,
+    WORKBOOKS,
+    MissingColumn,
+    Record,
+    is_json,
+    is_json_lines,
+    json_id,
+    parse_json,
+    read_text,
+    table_items,
+)
+from .table import USUAL, Request, Row, as_rows, name_blanks, one_row_a_slide, read_table
 
 ANNOTATION_NAMES = (  # what a data folder is searched for, best first
     r"dataset_(?!(info|infos|dict)\.)\w+\.json",  # Karpathy's, but not Hugging Face's notes on a data set
@@ -34,7 +47,12 @@ LAST_RESORTS = (  # read, or refused by their name
 )
 SIDECARS = (".caption", ".txt")  # a photo's caption in a file of the same name, best first
 FOLDER_PARTS = PARTS | {"eval": "test", "evaluation": "test"}  # as Hugging Face reads a folder's name
-DEPTH = 3  # levels of folders that are searched
+DEPTH = 3  # levels of folders that are searched for caption files, and by a run of format 1 or 2 for photos
+
+SPLIT_FILES = (".csv", ".tsv", ".json", ".jsonl", ".txt", *WORKBOOKS, *DATA_FRAMES)
+SPLIT_WORDS = {"split", "splits", "fold", "folds", "partition", "partitions", *PARTS}  # in such a file's name
+MAX_OPENED = 20  # other tables that are searched for a split,
+OPENED_BYTES = 1_000_000  # each this far
 
 COCO_PHOTO = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(000000\d{6})\.jpg", re.IGNORECASE)  # 2017's have no prefix
 FLICKR_LIST = re.compile(r"flickr.*\.(train|dev|val|test)images\.txt", re.IGNORECASE)
@@ -44,26 +62,19 @@ PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")  # 007 is a name, not a number
 FLAGS = ("is_rejected", "is_precanned")  # VizWiz's marks for spam, and for its stock sentence on an unreadable photo
 
 
-def read_caption_files(
-    path: Path,
-    notice: Callable[[str], None],
-    group: str | None = None,
-    for_scoring: bool = False,
-    named: Iterable[str] = (),
-) -> dict[Path, list[Row]]:
-    """The rows of each caption file that a path stands for. The last three are as in `read_annotations`."""
-    files = find_annotations(path)
+def read_caption_files(path: Path, notice: Callable[[str], None], request: Request = USUAL) -> dict[Path, list[Row]]:
+    """The rows of each caption file that a path stands for."""
+    files = find_annotations(path, request)
     has_sidecars = files[0].is_dir()
-    if has_sidecars and group is not None:
-        raise InputError(f"{path}: no column {group!r} to group by, as it has no table; name a table that has one")
     if has_sidecars:
-        by_file = {path: _sidecar_rows(path, notice)}
+        _refuse_columns(path, request)
+        by_file = {path: _sidecar_rows(path, notice, request)}
     else:
-        by_file = {file: read_annotations(file, notice, group, for_scoring, named) for file in files}
+        by_file = {file: read_annotations(file, notice, request) for file in files}
 
     # An imagefolder's files name their photos from their own folders. One metadata.csv is a table like any other.
     is_imagefolder = bool(_named(files, METADATA)) and (len(files) > 1 or files[0].suffix.lower() == ".jsonl")
-    if is_imagefolder and path.is_dir():
+    if (is_imagefolder and path.is_dir()) or (_file_parts(files, path) and len({file.parent for file in files}) > 1):
         for file, rows in by_file.items():
             folder = file.parent.relative_to(path)
             by_file[file] = [replace(row, id=(folder / row.id).as_posix()) for row in rows]
@@ -71,6 +82,11 @@ def read_caption_files(
     # Folders may give a split that no column gives. A train/ folder alone is only where the photos are.
     all_rows = [row for rows in by_file.values() for row in rows]
     if any(row.split for row in all_rows):
+        return by_file
+    if not is_imagefolder and (part_of := _file_parts(files, path)):
+        notice(f"{path}: the split goes by the files' names ({examples([file.name for file in files])})")
+        by_file = {file: [replace(row, split=part_of[file]) for row in rows] for file, rows in by_file.items()}
+        _one_row_each([row for rows in by_file.values() for row in rows], path)  # it refuses a photo in two parts
         return by_file
     parts = {_folder_part(row.id) for row in all_rows}
     if "train" not in parts or parts.isdisjoint({"val", "test"}):
@@ -83,17 +99,54 @@ def read_caption_files(
 
 
 def _folder_part(name: str) -> str | None:
-    """The part that the folders of a photo's path name, as train/a.jpg and images/val2017/b.jpg do."""
-    words = re.findall("[a-z]+", os.path.dirname(name).lower())
-    parts = {FOLDER_PARTS[word] for word in words if word in FOLDER_PARTS}
+    return _part_in(os.path.dirname(name))
+
+
+def _part_in(path: str) -> str | None:
+    """The one part that a path's words name, as in images/val2017 or shore_train.jsonl."""
+    parts = {FOLDER_PARTS[word] for word in re.findall("[a-z]+", path.lower()) if word in FOLDER_PARTS}
     return parts.pop() if len(parts) == 1 else None
+
+
+def _file_parts(files: list[Path], folder: Path) -> dict[Path, str | None]:
+    """Each file's part, if there is one file for each of several parts. COCO's val file is more than that part."""
+    if len(files) < 2 or COCO_FILE.fullmatch(files[0].name):
+        return {}
+    parts = {file: _part_in(str(file.relative_to(folder))) for file in files}
+    return parts if len(set(parts.values()) - {None}) == len(files) else {}
+
+
+def name_unused_splits(table: Path, notice: Callable[[str], None]) -> None:
+    """For a caption file that gives no split: the files beside it that may, by their names or their cells."""
+    found = []
+    unopened = MAX_OPENED
+    for path in (Path(file) for file in next(levels(table.parent)) if not is_image(file)):
+        words = set(re.findall("[a-z]+", path.stem.lower()))
+        if path.name == table.name:
+            continue
+        if path.suffix.lower() not in SPLIT_FILES:
+            if words & (SPLIT_WORDS - PARTS.keys()) and path.is_dir():  # train/ is only where some inputs are
+                found.append(path.name)
+        elif words & SPLIT_WORDS:
+            found.append(path.name)
+        elif unopened and path.is_file() and os.access(path, os.R_OK):
+            unopened -= 1
+            with path.open(errors="replace", encoding="utf-8") as file:
+                cells = re.split(r'[,;\t|\n"]', file.read(OPENED_BYTES).lower())
+            if len({PARTS[cell] for cell in cells if cell in PARTS}) > 1:
+                found.append(path.name)
+    if found:
+        notice(
+            f"{table}: a split in {examples(found)} is not used; to keep to it, have one table with a split column "
+            "of train, val or test"
+        )
 
 
 # Which files hold the captions
 
 
-def find_annotations(path: Path | str) -> list[Path]:
-    """The annotation file that a path stands for, COCO's train and val files, or an imagefolder's metadata files.
+def find_annotations(path: Path | str, request: Request = USUAL) -> list[Path]:
+    """The annotation file that a path stands for, one file for each part, or an imagefolder's metadata files.
 
     A folder whose photos each have a caption file of their own stands for itself.
     """
@@ -106,7 +159,7 @@ def find_annotations(path: Path | str) -> list[Path]:
     # The nearest file with a known name wins.
     *known_names, any_table = ANNOTATION_NAMES
     by_level = []
-    for level in levels(path):
+    for level in levels(path, shallow=True):
         files = [Path(file) for file in level if not is_image(file)]
         by_level.append(files)
         for pattern in known_names:
@@ -118,8 +171,8 @@ def find_annotations(path: Path | str) -> list[Path]:
     tables = _nearest(by_level, any_table)
     others = [table for table in tables if not _named([table], METADATA)]
     metadata = _nearest(by_level, METADATA)
-    has_sidecars = any(_sidecars(path).values())
-    if others and (not (metadata or has_sidecars) or any(_holds_captions(table) for table in others)):
+    has_sidecars = any(_sidecars(path, request).values())
+    if others and (not (metadata or has_sidecars) or any(_holds_captions(table, request) for table in others)):
         return _one_data_set(tables, path)
 
     if len({file.parent for file in metadata}) < len(metadata):
@@ -135,16 +188,21 @@ def find_annotations(path: Path | str) -> list[Path]:
     raise InputError(f"{path}: no caption file in it; add captions.csv, or COCO's, Karpathy's or Flickr's file")
 
 
-def levels(root: Path) -> Iterator[list[str]]:
-    """The paths directly in a folder, then those one folder down, and so on."""
+def levels(root: Path, shallow: bool = False) -> Iterator[list[str]]:
+    """The paths directly in a folder, then those one folder down, and so on: to the end or, if `shallow`, to DEPTH."""
     folders = [str(root)]
-    for _ in range(DEPTH + 1):
+    seen: set[str] = set()  # a link may lead back up
+    for depth in count():
+        seen.update(os.path.realpath(folder) for folder in folders)
         paths = []
         for folder in folders:
             if os.access(folder, os.R_OK):
                 paths += [f"{folder}/{name}" for name in listing(folder)]
         yield paths
         folders = [path for path in paths if not is_image(path) and os.path.isdir(path)]  # no disk access for images
+        folders = [folder for folder in folders if os.path.realpath(folder) not in seen]
+        if not folders or (shallow and depth == DEPTH):
+            return
 
 
 def _named(files: list[Path], pattern: str) -> list[Path]:
@@ -161,7 +219,7 @@ def _nearest(by_level: list[list[Path]], pattern: str) -> list[Path]:
 
 
 def _one_data_set(files: list[Path], folder: Path) -> list[Path]:
-    """The one caption file, or COCO's train and val files of one year. Any other choice is the user's to make."""
+    """The one caption file, one for each part, or COCO's two of one year. Any other choice is the user's to make."""
     coco_by_year = defaultdict(list)
     for file in files:
         match = COCO_FILE.fullmatch(file.name)
@@ -174,7 +232,7 @@ def _one_data_set(files: list[Path], folder: Path) -> list[Path]:
         files = sorted(coco_by_year[year], key=lambda file: file.name)
         ambiguous = len({file.name for file in files}) < len(files)
     else:
-        ambiguous = len(files) > 1
+        ambiguous = len(files) > 1 and not _file_parts(files, folder)
     if ambiguous:
         raise _several(files, folder)
     return files
@@ -184,17 +242,17 @@ def _several(files: list[Path], folder: Path) -> InputError:
     return InputError(f"{folder}: several caption files ({examples([str(file) for file in files])}); name one of them")
 
 
-def _holds_captions(file: Path) -> bool:
+def _holds_captions(file: Path, request: Request) -> bool:
     try:
-        return bool(read_annotations(file, notice=lambda _: None))
+        return bool(read_annotations(file, lambda _: None, Request(request.columns)))
     except INPUT_ERRORS:
         return False
 
 
-def _sidecars(folder: Path) -> dict[str, Path | None]:
+def _sidecars(folder: Path, request: Request) -> dict[str, Path | None]:
     """Each photo's path within a folder -> its caption's file, if it has one."""
     sidecars: dict[str, Path | None] = {}
-    for level in levels(folder):
+    for level in levels(folder, shallow=request.older_run):
         texts = {path.lower(): Path(path) for path in level if path.lower().endswith(SIDECARS)}
         for path in level:
             if is_image(path):
@@ -214,31 +272,28 @@ def _sidecar_among(texts: dict[str, Path], photo: str) -> Path | None:
 # What one file says
 
 
-def read_annotations(
-    path: Path | str,
-    notice: Callable[[str], None],
-    group: str | None = None,
-    for_scoring: bool = False,
-    named: Iterable[str] = (),
-) -> list[Row]:
-    """One row for each captioned picture of an annotation file, whose format is told from its content.
-
-    In a table, the column `group` fills each row's `group`, and those `named` its `cells`. One that is read
-    `for_scoring` may be of slides, and needs no text.
-    """
+def read_annotations(path: Path | str, notice: Callable[[str], None], request: Request = USUAL) -> list[Row]:
+    """One row for each captioned picture of an annotation file, whose format is told from its content."""
     path = Path(path)
     rows = _read_other_format(path, notice)
     if rows is None:
-        rows = _one_row_each(_table_rows(path, notice, group, for_scoring, named), path)
-    elif group is not None:
-        raise InputError(f"{path}: no column {group!r} to group by, as it is not a table; name a table that has one")
+        rows = _one_row_each(_table_rows(path, notice, request), path)
     else:
+        _refuse_columns(path, request)
         rows = _captioned(_one_row_each(rows, path), path, notice)
 
     # Flickr keeps its split in lists beside the captions.
     if not any(row.split for row in rows) and (parts := flickr_parts(path.parent)):
         return [replace(row, split=parts.get(row.id)) for row in rows]
     return rows
+
+
+def _refuse_columns(path: Path, request: Request) -> None:
+    """For captions that are in no table."""
+    if request.group is not None:
+        raise InputError(f"{path}: no column {request.group!r} to group by, as it is no table; name one that has it")
+    if COLUMNS.keys() & (request.columns or {}):
+        raise MissingColumn(f"{path}: it is no table, so it has no columns to name; leave out --columns")
 
 
 def _read_other_format(path: Path, notice: Callable[[str], None]) -> list[Row] | None:
@@ -257,12 +312,9 @@ def _read_other_format(path: Path, notice: Callable[[str], None]) -> list[Row] |
     return None
 
 
-def _table_rows(
-    path: Path, notice: Callable[[str], None], group: str | None, for_scoring: bool, named: Iterable[str]
-) -> list[Row]:
+def _table_rows(path: Path, notice: Callable[[str], None], request: Request) -> list[Row]:
     """From a table of photos, one for each caption, or from a table of slides, one for each slide."""
-    columns = (COLUMNS if for_scoring else PHOTO_COLUMNS) | named_columns(named)
-    table = read_table(path, notice, group, text_optional=for_scoring, columns=columns)
+    table = read_table(path, notice, request, COLUMNS if request.for_scoring else PHOTO_COLUMNS)
     has_slides = any(one.cells["id"] and one.cells["subtype"] and not is_image(_name_in(one)) for one in table)
     is_strict = has_slides or not table[0].cells["text"]  # a slide has one caption and one subtype
 
@@ -270,9 +322,9 @@ def _table_rows(
         rows = one_row_a_slide(table, path, notice)
     else:
         rows = [replace(row, id=_name_in(record)) for record, row in zip(table, as_rows(table), strict=True)]
-    if is_strict or group is not None:
-        name_blanks(rows, path, notice, group)
-    if for_scoring:
+    if is_strict or request.group is not None:
+        name_blanks(rows, path, notice, request.group)
+    if request.for_scoring:
         rows = [replace(row, patient=named_patient(row)) for row in rows]
     return [replace(row, captions=(row.text,)) if row.text else row for row in rows]
 
@@ -286,6 +338,12 @@ def _name_in(record: Record) -> str:
 
 def _json_rows(data: Any, path: Path, notice: Callable[[str], None]) -> list[Row]:
     expected = 'expected COCO\'s captions ("images" and "annotations") or Karpathy\'s ("images" with "sentences")'
+    if isinstance(data, dict) and data and data.keys().isdisjoint({"images", "annotations"}):
+        first = json.dumps(next(iter(data))[:60])
+        raise InputError(
+            f"{path}: one object with keys such as {first}, and JSON that is keyed by photo is not read; "
+            f'write a list of rows, as in [{{"image": {first}, "caption": "..."}}]'
+        )
     try:
         if "annotations" in data:
             return list(_coco_rows(data, path, notice))
@@ -363,8 +421,8 @@ def _token_rows(text: str, path: Path) -> Iterator[Row]:
         yield _row(name.strip(), [clean_caption(caption, where)])
 
 
-def _sidecar_rows(folder: Path, notice: Callable[[str], None]) -> list[Row]:
-    rows = [_row(name, _sidecar_captions(file)) for name, file in _sidecars(folder).items()]
+def _sidecar_rows(folder: Path, notice: Callable[[str], None], request: Request) -> list[Row]:
+    rows = [_row(name, _sidecar_captions(file)) for name, file in _sidecars(folder, request).items()]
     notice(f"{folder}: each photo's captions are read from the text file of its name")
     several = [row.id for row in rows if len(row.captions) > 1]
     if several:

@@ -1,8 +1,11 @@
 """What may stand in a table of any format: the columns' names, and a caption, a label or a split as clean text."""
 
+import ast
+import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from ..errors import InputError
 
@@ -19,12 +22,25 @@ COLUMNS = {  # each column's accepted names, best first, in lower case and witho
 PHOTO_COLUMNS = COLUMNS | {"patient": "patient patientid caseid case subjectid"}
 KEYS = ("id", "image", "case")  # the columns that can name a row, best first
 
+# --columns: a key of COLUMNS -> its name in this table, its number from 1, or "" to leave it out.
+Columns = Mapping[str, str]
+PREDICTED = "predicted_"  # begins those keys that are for score.py's predictions
+
 PARTS = {  # what a split column may say -> the part
     **dict.fromkeys(["train", "training", "restval"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "development"], "val"),
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}  # cells that count as blank
+OTHER_BLANKS = re.compile(  # those of GDC, SAS, TCGA, pandas, MySQL and others
+    r"'?[-–—]+|[.?]|\[(not (available|applicable|evaluated)|unknown)\]|<na>|\\N|n\.a\.|\((null|blank)\)", re.IGNORECASE
+)
+FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")  # the apostrophe that keeps a spreadsheet from running a cell
+
+# A list of strings as Python, JSON or R prints it, or numpy, which has no commas.
+STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+PRINTED_LIST = re.compile(rf"(?:\[|\{{|c?\()(?:\s*+(?:{STRING.pattern})\s*+,?)++\s*[\]}})]")
+OTHER_LIST = re.compile(r"""(array\()?\[\s*([\[{]?['"]|np\.).*\](, dtype=.*)?\)?|\[\]""", re.DOTALL)
 
 MAX_CAPTION = 200_000  # characters; long pathology reports have 24,000
 MAX_EXAMPLES = 3  # names in one message
@@ -42,6 +58,30 @@ def fold(value: str) -> str:
     """A keyword without what typing varies: case, spacing, full-width letters and a full stop."""
     lower = unicodedata.normalize("NFKC", value).casefold()
     return "".join(lower.split()).rstrip(".")
+
+
+def as_meant(cell: str, column: str) -> str:
+    """Without the apostrophe that a spreadsheet needs, and blank if it is some source's mark for a blank."""
+    if column not in ("id", "image") and OTHER_BLANKS.fullmatch(cell):
+        return ""
+    return FORMULA_GUARD.sub("", cell)
+
+
+def texts_in(cell: str, where: str) -> list[str]:
+    """The items of a list that was printed into the cell, or else the cell itself."""
+    if PRINTED_LIST.fullmatch(cell):
+        with suppress(SyntaxError, ValueError):
+            return [_unquoted(string) for string in STRING.findall(cell)]
+    if OTHER_LIST.fullmatch(cell):
+        raise InputError(f"{where}: the cell holds a list, and not one of texts alone; write a row for each caption")
+    return [cell]
+
+
+def _unquoted(string: str) -> str:
+    try:
+        return json.loads(string, strict=False)
+    except ValueError:  # Python's quotes or escapes
+        return ast.literal_eval(string)
 
 
 def one_line(text: str, where: str) -> str:

@@ -12,9 +12,10 @@ from ..errors import InputError
 from ..images import is_image, listing
 from ..patients import link_patients
 from ..split import random_key, refuse_divided_patients, split_rows
-from .annotations import COCO_FILE, flickr_parts, levels, read_caption_files
-from .cells import examples
-from .table import Row, in_nfc
+from .annotations import COCO_FILE, flickr_parts, levels, name_unused_splits, read_caption_files
+from .cells import Columns, examples
+from .sheets import ARCHIVES, MissingColumn
+from .table import USUAL, Request, Row, in_nfc
 
 CAPTION_FOLDER = re.compile(r"annotations|.*_text", re.IGNORECASE)  # COCO and Flickr unpack these beside the photos
 HELD_OUT = 5000  # the most photos that COCO's val file gives to validation, and to test
@@ -30,13 +31,17 @@ class Photo(Row):
 
 
 def read_photo_set(
-    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+    path: Path | str,
+    seed: int,
+    notice: Callable[[str], None],
+    images: Path | str | None = None,
+    columns: Columns | None = None,
 ) -> list[Photo]:
     """The captioned photos of a data folder or annotation file, sorted by id, each with its part of the split.
 
     `images` is the folder of the photos, if they are not near the captions.
     """
-    photos = locate_photos(path, seed, notice, images)
+    photos = locate_photos(path, seed, notice, images, Request(columns))
 
     # Keep the parts that are given, and choose the others, with each patient's photos and each photo's copies in one.
     refuse_divided_patients(photos)
@@ -44,7 +49,9 @@ def read_photo_set(
     return [in_nfc(replace(photo, split=split[photo.id], patient=photo.patient or photo.case)) for photo in photos]
 
 
-def read_photo_sets(paths: Sequence[Path], seed: int, notice: Callable[[str], None]) -> list[Photo]:
+def read_photo_sets(
+    paths: Sequence[Path], seed: int, notice: Callable[[str], None], columns: Columns | None = None
+) -> list[Photo]:
     """Several data sets as one. Each keeps the split that it has alone, and its ids begin with its folder's name."""
     by_name: dict[str, Path] = {}
     for path in paths:
@@ -54,8 +61,10 @@ def read_photo_sets(paths: Sequence[Path], seed: int, notice: Callable[[str], No
         by_name[name] = path
 
     photos = []
+    columns_of = _columns_of_each(paths, columns, notice)
     for name, path in by_name.items():
-        photos += [replace(one, id=f"{name}/{one.id}", data_set=name) for one in read_photo_set(path, seed, notice)]
+        own = read_photo_set(path, seed, notice, columns=columns_of.get(path))
+        photos += [replace(one, id=f"{name}/{one.id}", data_set=name) for one in own]
 
     # Sets overlap, as Flickr30k holds Flickr8k. What one set holds out, no other may teach.
     photos = link_patients(photos, {photo.id: [[str(photo.path)]] for photo in photos})
@@ -77,19 +86,46 @@ def by_data_set(photos: Sequence[Photo]) -> dict[str, list[Photo]]:
     return dict(sets)
 
 
+def _columns_of_each(
+    paths: Sequence[Path], columns: Columns | None, notice: Callable[[str], None]
+) -> dict[Path, Columns]:
+    """--columns is for the data sets that have all that it names, and one must."""
+    if not columns:
+        return {}
+    lacking = {}
+    for path in paths:
+        try:
+            read_caption_files(path, lambda _: None, Request(columns))
+        except MissingColumn as error:
+            lacking[path] = error
+    if len(lacking) == len(paths):
+        raise lacking[paths[-1]]
+    for path in lacking:
+        notice(f"{path}: it lacks what --columns names, and is read without that")
+    return {path: columns for path in paths if path not in lacking}
+
+
 def locate_photos(
-    path: Path | str, seed: int, notice: Callable[[str], None], images: Path | str | None = None
+    path: Path | str,
+    seed: int,
+    notice: Callable[[str], None],
+    images: Path | str | None = None,
+    request: Request = USUAL,
 ) -> list[Photo]:
-    """The same with the captions as they are spelled, and only those parts of the split that the data set gives."""
-    # Read the captions: one file, or one for each part.
+    """`read_photo_set` with the captions as they are spelled, and only the parts of the split that the data gives."""
     path = Path(path)
-    by_file = read_caption_files(path, notice)
+    root = Path(images) if images else _photo_root(path)
+    if path.is_dir():
+        _refuse_packed_photos(root)
+
+    # Read the captions: one file, or one for each part.
+    by_file = read_caption_files(path, notice, request)
     files = list(by_file)
     rows = list({row.id: row for own in by_file.values() for row in own}.values())
 
     # Find the photos.
     ids = dict(zip((row.id for row in rows), photo_ids(rows), strict=True))
-    paths = _locate(list(ids), Path(images) if images else _photo_root(path), files[0], notice)
+    paths = _locate(list(ids), root, files[0], notice, shallow=request.older_run)
     rows = [row for row in rows if row.id in paths]
 
     # COCO's two files and Flickr's lists each give a split of their own.
@@ -105,6 +141,8 @@ def locate_photos(
                 f"{files[0]}: {len(unlisted)} photos are in none of the lists and are left out ({examples(unlisted)})"
             )
         rows = [row for row in rows if row.split]
+    elif not any(row.split for row in rows) and files[0].is_file():
+        name_unused_splits(files[0], notice)
 
     photos = []
     first_name: dict[Path, str] = {}
@@ -146,7 +184,20 @@ def _photo_root(path: Path) -> Path:
     return folder if has_photos else folder.resolve().parent
 
 
-def _locate(names: list[str], root: Path, source: Path, notice: Callable[[str], None]) -> dict[str, Path]:
+def _refuse_packed_photos(root: Path) -> None:
+    """Such as WebDataset's shards, whose logs would be taken for caption files."""
+    archives = []
+    for level in levels(root):
+        if any(is_image(path) for path in level):
+            return
+        archives += [os.path.basename(path) for path in level if path.lower().endswith(ARCHIVES)]
+    if archives:
+        raise InputError(f"{root}: it holds no photos, and archives are not read ({examples(archives)}); unpack them")
+
+
+def _locate(
+    names: list[str], root: Path, source: Path, notice: Callable[[str], None], shallow: bool
+) -> dict[str, Path]:
     """Name -> its file: the path as written, else the nearest file of that name, with or without a suffix."""
     found = {name: root / name for name in names if os.path.isfile(root / name)}
     missing = [name for name in names if name not in found]
@@ -156,7 +207,7 @@ def _locate(names: list[str], root: Path, source: Path, notice: Callable[[str], 
     # Look for the rest by name, one level of folders after another.
     namesakes = Counter(os.path.basename(name) for name in names)
     first_image = None
-    for level in levels(root):
+    for level in levels(root, shallow):
         images = [path for path in level if is_image(path)]
         if images and first_image is None:
             first_image = images[0]
@@ -174,10 +225,11 @@ def _locate(names: list[str], root: Path, source: Path, notice: Callable[[str], 
             return found
 
     if not found:
+        _refuse_packed_photos(root)
         there = f"which holds files such as {first_image}" if first_image else "which holds no images"
         raise InputError(
             f"{source}: no caption matches a photo: it names {missing[0]!r}, not found under {root}, {there}; "
-            "mend the names, or put the photos there"
+            "mend the names, or give the photos' folder with --images"
         )
     notice(f"{source}: {len(missing)} captioned photos are not under {root} and are left out ({examples(missing)})")
     return found

@@ -7,6 +7,7 @@ import csv
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,35 @@ from typing import Any
 from ..discovery.ids import composed
 from ..errors import InputError
 from .annotations import read_caption_files
-from .cells import clean_label, fold, one_line, with_line_breaks
+from .cells import (
+    COLUMNS,
+    FORMULA_GUARD,
+    PREDICTED,
+    PRINTED_LIST,
+    Columns,
+    clean_label,
+    column_key,
+    fold,
+    one_line,
+    with_line_breaks,
+)
 from .photos import photo_ids
-from .sheets import Item, Schema, json_id, line_items, list_items, parse_json, read_csv, read_text
-from .table import Row, in_nfc
+from .sheets import (
+    Item,
+    MissingColumn,
+    Schema,
+    as_columns_flag,
+    is_json,
+    json_header,
+    json_id,
+    json_keys,
+    line_items,
+    list_items,
+    parse_json,
+    read_csv,
+    read_text,
+)
+from .table import Request, Row, in_nfc, usual_spellings
 
 STATUSES = ("ok", "uncertain", "error")
 CSV_COLUMNS = (
@@ -34,11 +60,8 @@ CSV_COLUMNS = (
     "warnings",
     "error",
 )
-CSV_SCHEMA = Schema(  # what scoring needs of them. The status tells results from a table of true captions
-    names={"id": "id", "status": "status", "text": "caption", "subtype": "subtype"}, needs=("status", "text")
-)
+REMEDY = "name the predictions first, as caption.py writes them with --format coco or jsonl, or"
 TEXT_START = re.compile(rf"[^\t]*\t({'|'.join(STATUSES)})(\t|$)")  # an id and a status
-FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")  # the apostrophe that keeps a spreadsheet from running a cell
 
 
 @dataclass(frozen=True)
@@ -54,10 +77,12 @@ class SavedResult:
     is_of_a_slide: bool = field(default=False, compare=False)  # as far as the file shows
 
 
-def read_results(path: Path | str, notice: Callable[[str], None] = lambda _: None) -> dict[str, SavedResult]:
+def read_results(
+    path: Path | str, notice: Callable[[str], None] = lambda _: None, columns: Columns | None = None
+) -> dict[str, SavedResult]:
     """The results in a file of any format, by id. An input that failed and then succeeded counts as a success."""
     predictions: dict[str, SavedResult] = {}
-    for where, result, _ in _read_items(Path(path), notice):
+    for where, result, _ in _read_items(Path(path), notice, columns or {}):
         if not isinstance(result, dict) or not ("image_id" in result or "id" in result):
             raise InputError(f'{where}: expected {{"image_id": ..., "caption": ...}}; name the predictions first')
         key = json_id(result.get("image_id", result.get("id")), where)
@@ -94,26 +119,70 @@ def read_line(line: str, form: str, where: str) -> dict[str, Any]:
     return result
 
 
-def _read_items(path: Path, notice: Callable[[str], None]) -> list[Item]:
-    """The results in a file, whose format is told from its first line."""
+def _read_items(path: Path, notice: Callable[[str], None], columns: Columns) -> list[Item]:
+    """The results in a file. --columns may be for another tool's file, with which one of ours is compared."""
     text = read_text(path)
+    try:
+        return _items_in(text, path, notice, columns)
+    except MissingColumn:
+        with suppress(MissingColumn):
+            items = _items_in(text, path, notice, {})
+            if all("status" in item.value for item in items):
+                notice(f"{path}: it lacks what --columns names, and is read as an output of caption.py")
+                return items
+        raise
+
+
+def _items_in(text: str, path: Path, notice: Callable[[str], None], columns: Columns) -> list[Item]:
+    """The format is told from the first line."""
+    ids = f"id {column_key(columns.get('id', ''))} {COLUMNS['id']} {COLUMNS['image']}"
+    names = {"id": ids, "status": "status", "text": "caption", "subtype": "subtype"}
+    schema = Schema(names, ("text",), columns, PREDICTED, REMEDY)
+
     lines = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     first_line = next(iter(lines.values())).strip()
     if TEXT_START.match(first_line):
+        if schema.chosen:
+            raise MissingColumn(f"{path}: the text format has no columns to name; leave out --columns")
         return [Item(where, _from_text(line, where)) for where, line in lines.items()]
-    if first_line.startswith("["):
-        return list_items(parse_json(text, path), path)
     if first_line.startswith("{") and first_line.endswith(("}", "},")):
-        return line_items(text, path)
+        return _with_our_keys(line_items(text, path), path, schema)
+    if first_line.startswith(("[", "{")) or (is_json(text, path) and not first_line[0].isalpha()):
+        data = parse_json(text, path)
+        return _with_our_keys(list_items(data if isinstance(data, list) else [data], path), path, schema)
 
-    # A spreadsheet may have saved the CSV again.
-    sheet = read_csv(text, path, CSV_SCHEMA, notice)
-    if sheet is None:
-        raise InputError(
-            f"{path}: not JSON, nor a table with id, status and caption; name the predictions first, "
-            "as caption.py writes them, such as with --format coco or jsonl"
-        )
-    return [Item(where, _from_csv(cells | {"caption": cells["text"]}, where)) for where, cells in sheet.records]
+    # A spreadsheet may have saved the CSV again. Its status tells it from a table of true captions.
+    sheet = read_csv(text, path, schema, notice)
+    if "status" not in sheet.columns and "text" not in schema.chosen:
+        flag = as_columns_flag({**columns, f"{PREDICTED}text": sheet.header[sheet.columns["text"]].strip()})
+        raise MissingColumn(f"{path}: with no status column, it may hold the true captions; {REMEDY} give {flag}")
+    items = []
+    for where, cells in sheet.records:
+        result = {"id": cells["id"], "caption": cells["text"], "subtype": cells["subtype"]}
+        if "status" in sheet.columns:
+            result = _from_csv(result | {"status": cells["status"]}, where)
+        items.append(Item(where, result))
+    return items
+
+
+def _with_our_keys(items: list[Item], path: Path, schema: Schema) -> list[Item]:
+    """Another tool's JSON objects, with the keys that ours have."""
+    if not items or not all(isinstance(item.value, dict) for item in items):
+        return items
+    header = set(json_header(items))
+    needs_no_other_text = "caption" in header or all(item.value.get("status") == "error" for item in items)
+    if header & {"id", "image_id"} and needs_no_other_text and not schema.chosen:
+        return items
+
+    # The text may be named as in the references, but not beside another: it may then be the true one.
+    if len(header) == 2:
+        names = f"{column_key((schema.columns or {}).get('text', ''))} {COLUMNS['text']}"
+        schema = replace(schema, names=schema.names | {"text": names})
+    keys = json_keys(items, path, schema)
+    if "image_id" in header and "id" not in schema.chosen:  # COCO's "id" numbers the captions
+        keys["id"] = "image_id"
+    ours = {"image_id": keys["id"], "caption": keys["text"], "subtype": keys.get("subtype")}
+    return [Item(where, value | {key: value.get(theirs) for key, theirs in ours.items()}) for where, value, _ in items]
 
 
 def _from_text(line: str, where: str) -> dict[str, Any]:
@@ -147,6 +216,8 @@ def _as_saved_result(result: dict[str, Any], key: str, where: str) -> SavedResul
     caption = result.get("caption")
     if not isinstance(caption, str):
         raise InputError(f'{where}: "caption" is missing or not a string; give {key} one caption')
+    if caption.startswith("[") and PRINTED_LIST.fullmatch(caption):
+        raise InputError(f"{where}: the caption is a printed list; give {key} one caption, as plain text")
     subtype = "" if result.get("subtype") is None else clean_label(str(result["subtype"]))
     return SavedResult(
         caption=composed(one_line(caption, where)),  # unlike a reference, it may be empty: a model can say nothing
@@ -173,21 +244,23 @@ def read_references(
     notice: Callable[[str], None] = lambda _: None,
     group: str | None = None,
     named: Iterable[str] = (),
+    columns: Columns | None = None,
 ) -> dict[str, Row]:
     """The true captions and labels, from any format that training reads.
 
     The key is a slide's id, a photo's file name, or COCO's integer as a string, with the file name as its alias.
-    In a table, the column `group` fills each row's `group`, and those `named` its `cells`.
+    The last three are as in a Request.
     """
-    by_file = read_caption_files(Path(path), notice, group, for_scoring=True, named=named)
+    by_file = read_caption_files(Path(path), notice, Request(columns, group, named, for_scoring=True))
     rows = [in_nfc(row) for own in by_file.values() for row in own]
+    subtypes = usual_spellings([row.subtype or "" for row in rows])  # each part's file may have its own
 
     references: dict[str, Row] = {}
     for row, name in zip(rows, photo_ids(rows), strict=True):
         key = name if row.coco_id is None else str(row.coco_id)
         if key not in references:
             aliases = tuple(alias for alias in dict.fromkeys([name, row.id]) if alias != key)
-            references[key] = replace(row, id=key, aliases=aliases)
+            references[key] = replace(row, id=key, aliases=aliases, subtype=subtypes[row.subtype or ""])
         elif references[key].captions != row.captions:
             raise InputError(f"{path}: two entries have the id {key} ({os.path.basename(row.id)}); keep one")
     return references

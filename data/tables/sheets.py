@@ -6,21 +6,26 @@ CSV is read as people save and type it. A line that has two readings is an error
 import csv
 import json
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from difflib import get_close_matches
+from functools import cached_property
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .cells import COLUMNS, KEYS, PARTS, clean_split, column_key, examples, fold
+from ..images import is_image
+from .cells import COLUMNS, KEYS, PARTS, Columns, as_meant, clean_split, column_key, examples, fold
 
 MAX_BYTES = 500_000_000  # Karpathy's COCO file has 144 MB
 MAX_LINES = 5_000_000
 MAX_ROW = 500_000  # characters
 MAX_TITLE_LINES = 50  # above the header
+MAX_LISTED = 30  # columns in one message
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip archive, and the container of .xls
@@ -51,28 +56,141 @@ TWO_OBJECT_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
 
 
+class MissingColumn(InputError):
+    """A file lacks a column that is needed, or one that --columns names."""
+
+
 @dataclass(frozen=True)
 class Schema:
-    """The columns to look for. A header must have one of KEYS, and all of `needs`."""
+    """The columns to look for. A header must have one of KEYS, all of `needs`, and all that --columns names."""
 
     names: dict[str, str]  # as in COLUMNS
     needs: tuple[str, ...]
+    columns: Columns | None = None
+    prefix: str = ""  # of this file's keys in `columns`
+    remedy: str = "name them in the header, or"  # what an error offers before the flag
+    text_optional: bool = False  # subtypes will do in its place
+    older_run: bool = False  # a run of format 1 or 2 knows its data by a digest of the cells as they were typed
+
+    @cached_property
+    def chosen(self) -> dict[str, str]:
+        """What --columns says of this file."""
+        given = self.columns or {}
+        return {column: given[self.prefix + column] for column in COLUMNS if self.prefix + column in given}
 
     def find(self, header: list[str], where: str) -> dict[str, int] | None:
-        """Column -> its index under the best of its names, or None if these cells are no header."""
-        keys = [column_key(cell) for cell in header]
-        best = {}
-        for column, names in self.names.items():
-            present = [name for name in names.split() if name in keys]
-            if present:
-                best[column] = present[0]
-        if best.keys().isdisjoint(KEYS) or not all(column in best for column in self.needs):
+        """Column -> its index, or None if these cells are no header."""
+        found = self._present(header)
+        if self._missing(found):
             return None
 
-        for name in best.values():
-            if keys.count(name) > 1:
-                raise InputError(f"{where}: two columns are named {name!r}; rename one")
-        return {column: keys.index(name) for column, name in best.items()}
+        keys = [column_key(cell) for cell in header]
+        for column, index in found.items():
+            name = self.chosen.get(column, "")
+            is_told_apart = name.isdecimal() or (name and header.count(name) == 1)
+            if keys.count(keys[index]) > 1 and not is_told_apart:
+                raise InputError(f"{where}: two columns are named {keys[index]!r}; rename one")
+        return found
+
+    def _present(self, header: list[str]) -> dict[str, int]:
+        """Those that --columns gives, and the others under the best of their usual names."""
+        keys = [column_key(cell) for cell in header]
+        given = {}
+        for column, name in self.chosen.items():
+            if name.isdecimal():
+                if int(name) <= len(header):
+                    given[column] = int(name) - 1
+            elif name and name in header:
+                given[column] = header.index(name)
+            elif column_key(name) and column_key(name) in keys:
+                given[column] = keys.index(column_key(name))
+
+        found = dict(given)
+        has_its_key = "id" in given or "image" in given
+        for column, names in self.names.items():
+            if column in self.chosen or (has_its_key and column in ("id", "image")):
+                continue
+            taken = [keys[index] for other, index in given.items() if not _may_share(other, column)]
+            present = [name for name in names.split() if name in keys and name not in taken]
+            if present:
+                found[column] = keys.index(present[0])
+        return found
+
+    def _missing(self, found: dict[str, int]) -> list[str]:
+        needed = [] if self.text_optional and "subtype" in found else list(self.needs)
+        needed += [column for column, name in self.chosen.items() if name]
+        if found.keys().isdisjoint(KEYS) and set(needed).isdisjoint(KEYS):
+            needed.insert(0, "id")
+        return [column for column in dict.fromkeys(needed) if column not in found]
+
+    def refusal(self, path: Path, rows: list[list[str]]) -> MissingColumn:
+        """For a file that begins with these rows, none of which is a header: what it has and lacks, and the flag."""
+        rows = [row for row in rows if any(row[1:])] or rows or [[]]  # without titles
+        header = max(rows, key=lambda row: len(self._present(row)))
+        body = rows[rows.index(header) + 1 :]
+        width = min(len(row) for row in (header, *body))
+        found = self._present(header)
+        missing = self._missing(found)
+
+        # The guesses are only shown. The text is looked for first, since any column could hold ids.
+        guesses: dict[str, int] = {}
+        for column in sorted(missing, key=lambda column: column != "text"):
+            taken = [index for other, index in (found | guesses).items() if not _may_share(column, other)]
+            free = [index for index in range(width) if index not in taken]
+            index = _likeliest(column, self.chosen.get(column, ""), free, header, body)
+            if index is not None:
+                guesses[column] = index
+
+        is_a_row = not found and any(_is_a_value(header[index], column) for column, index in guesses.items())
+        flag = dict(self.columns or {})
+        for column in missing:
+            flag[self.prefix + column] = "NAME"
+            if column in guesses:
+                name = header[guesses[column]]
+                is_named = column_key(name) and not name.isdecimal() and not is_a_row
+                flag[self.prefix + column] = name if is_named else str(guesses[column] + 1)
+
+        lacking = " nor ".join(
+            f"{self.chosen[one]!r} for the {one}" if self.chosen.get(one) else f"for the {one}" for one in missing
+        )
+        listed = ", ".join(repr(cell[:60]) for cell in header[:MAX_LISTED])
+        if len(header) > MAX_LISTED:
+            listed += ", ..."
+        if is_a_row:
+            listed += ", which seem to be no header"
+        return MissingColumn(f"{path}: no column {lacking} among {listed}; {self.remedy} give {as_columns_flag(flag)}")
+
+
+def _may_share(given: str, other: str) -> bool:
+    """Whether a column that is given for one thing may serve for another too, as case_id does for the patient."""
+    return other not in COLUMNS or (given in ("id", "case", "patient") and other in ("case", "patient"))
+
+
+def _likeliest(column: str, typed: str, free: list[int], header: list[str], body: list[list[str]]) -> int | None:
+    """Of the `free` columns: one named nearly as was `typed`, the longest for a text, or the most varied for an id."""
+
+    def as_an_id(index: int) -> tuple[bool, bool, int]:
+        cells = {row[index] for row in body}
+        return any(is_image(cell) for cell in cells), bool(header[index]), len(cells)
+
+    close = get_close_matches(typed, [header[index] for index in free], n=1) if typed else []
+    if close:
+        return header.index(close[0])
+    if column == "text":
+        return max(reversed(free), key=lambda index: sum(len(row[index].split()) for row in body), default=None)
+    return max(free, key=as_an_id, default=None) if column in ("id", "image") else None
+
+
+def _is_a_value(cell: str, column: str) -> bool:
+    """Whether it is more like a caption, or an id, than like that column's name."""
+    if column == "text":
+        return len(cell.split()) > 4
+    return is_image(cell) or any(char.isdigit() for char in cell)
+
+
+def as_columns_flag(columns: Columns) -> str:
+    """As it is typed in a shell."""
+    return "--columns " + shlex.quote(",".join(f"{column}={name}" for column, name in columns.items()))
 
 
 class Record(NamedTuple):
@@ -91,8 +209,8 @@ class Sheet:
     records: list[Record]
 
 
-def read_sheet(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
-    """The table in the text of the file at `path`. None if it has no header of this schema."""
+def read_sheet(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
+    """The table in the text of the file at `path`. Raises MissingColumn if it has no header of this schema."""
     read = _read_json if is_json(text, path) else read_csv
     return read(text, path, schema, notice)
 
@@ -102,6 +220,7 @@ def read_text(path: Path | str) -> str:
     path = Path(path)
     too_large = f"{path}: over the limit of {MAX_BYTES // 10**6} MB or {MAX_LINES:,} lines; use a part of it"
     if path.stat().st_size > MAX_BYTES:
+        _refuse_other_format(path, b"")
         raise InputError(too_large)
 
     remedy = 'save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
@@ -141,7 +260,7 @@ def _refuse_other_format(path: Path, content: bytes) -> None:
 class _Header:
     """The header of delimited text."""
 
-    line: int
+    line: int  # 0 in a table that has none
     separator: str
     cells: list[str]
     columns: dict[str, int]  # the schema's column -> the index of its cell
@@ -157,17 +276,16 @@ class _Line(NamedTuple):
     cells: list[str]
 
 
-def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
+def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
     """`read_sheet` for text with any of the SEPARATORS, whose header may stand below some title lines."""
     # The two newlines end the last line, and make a quote that is left open in it span lines, so that it is noticed.
     texts = (match[0] for match in re.finditer(r".*\n", text + "\n\n"))
-    header = _read_header(path, texts, schema)
-    if header is None:
-        return None
+    opening = list(islice(texts, MAX_TITLE_LINES + 1))
+    header = _read_header(path, opening, schema, notice)
 
     records = []
     remarks: dict[str, list[str]] = defaultdict(list)  # what to say -> of which lines
-    for line in _read_lines(path, texts, header):
+    for line in _read_lines(path, chain(opening[header.line :], texts), header):
         if _is_blank_or_comment(line) or _repeats_header(line, header):
             continue
         where = f"{path}, line {line.number}"
@@ -181,19 +299,48 @@ def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None
     return Sheet(header.cells, header.columns, records)
 
 
-def _read_header(path: Path, lines: Iterator[str], schema: Schema) -> _Header | None:
-    """Consume the title lines and the header: the first line that, with some separator, fits the schema."""
-    for line, text in enumerate(lines, 1):
-        for separator in SEPARATORS:
+def _read_header(path: Path, opening: list[str], schema: Schema, notice: Callable[[str], None]) -> _Header:
+    """The first of these lines that, with some separator, fits the schema."""
+    likeliest, rows = _opening_rows(opening)
+
+    # Where --columns gives numbers for all that is needed, any line fits. Only a usual name shows a header then.
+    width = min((len(row) for row in rows if schema.find([""] * len(row), str(path))), default=0)
+    usual = " ".join(COLUMNS.values()).split()
+    if width and not any(column_key(cell) in usual for cell in rows[0]):
+        notice(f"{path}: read as a table with no header, since --columns gives numbers")
+        cells = [f"column {number}" for number in range(1, width + 1)]
+        return _header(0, likeliest, cells, schema.find(cells, str(path)) or {})
+
+    for line, text in enumerate(opening, 1):
+        for separator in likeliest if width else SEPARATORS:
             cells = next(csv.reader([text[:MAX_ROW]], delimiter=separator, skipinitialspace=True), [])
             columns = schema.find(cells, f"{path}, line {line}")
             if columns:
-                key = next(columns[column] for column in KEYS if column in columns)
-                last_named = max(index for index, cell in enumerate(cells) if cell.strip())
-                return _Header(line, separator, cells, columns, key, width=last_named + 1)
-        if line > MAX_TITLE_LINES:
-            break
-    return None
+                return _header(line, separator, cells, columns)
+    raise schema.refusal(path, rows)
+
+
+def _header(line: int, separator: str, cells: list[str], columns: dict[str, int]) -> _Header:
+    key = next(columns[column] for column in KEYS if column in columns)
+    used = [index for index, cell in enumerate(cells) if cell.strip() or index in columns.values()]
+    return _Header(line, separator, cells, columns, key, width=max(used) + 1)
+
+
+def _opening_rows(opening: list[str]) -> tuple[str, list[list[str]]]:
+    """With no header to go by: the likeliest separator, and the rows that it gives."""
+    start = "".join(opening)[:MAX_ROW].splitlines(keepends=True)
+
+    def split_by(separator: str) -> list[list[str]]:
+        rows = csv.reader(start, delimiter=separator, skipinitialspace=True)
+        return [[cell.strip() for cell in row] for row in rows if any(row) and not row[0].startswith(COMMENT_MARKS)]
+
+    def fit(separator: str) -> tuple[float, bool, int]:
+        """It parts the most rows. In a tie it is one that prose lacks, or else the first in its line."""
+        rows = split_by(separator) or [[""]]
+        return sum(len(row) > 1 for row in rows) / len(rows), separator not in PUNCTUATION, -len(rows[-1][0])
+
+    separator = max(SEPARATORS, key=fit)
+    return separator, split_by(separator)
 
 
 def _read_lines(path: Path, texts: Iterator[str], header: _Header) -> Iterator[_Line]:
@@ -251,6 +398,8 @@ def _by_column(cells: list[str], header: _Header, schema: Schema, where: str) ->
                 f"{where}: {header.cells[index].strip()!r} holds {row[column][:40]!r}, from a formula that failed; "
                 "mend that cell in the spreadsheet, and save it again"
             )
+        if not schema.older_run:
+            row[column] = as_meant(row[column], column)
     return row
 
 
@@ -475,7 +624,7 @@ def table_items(data: Any, path: Path) -> list[Item]:
     return items
 
 
-def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet | None:
+def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
     """`read_sheet` for JSON or JSON Lines, with one object for each row."""
     items = line_items(text, path) if is_json_lines(text, path) else table_items(parse_json(text, path), path)
     if not items:
@@ -484,19 +633,13 @@ def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], No
             "COCO's and Karpathy's files are for photos"
         )
 
-    # The keys of all objects together are the header.
-    all_keys: dict[str, None] = {}
     for item in items:
         if not isinstance(item.value, dict):
             raise InputError(f"{item.where}: JSON of another shape; each row must be an object with an id and a text")
-        all_keys.update(dict.fromkeys(item.value))
-    header = list(all_keys)
-    columns = schema.find(header, str(path))
-    if columns is None:
-        if "conversations" in header:
-            raise InputError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
-        return None
-    keys = {column: header[index] for column, index in columns.items()}
+    header = json_header(items)
+    if "conversations" in header and not schema.find(header, str(path)):
+        raise InputError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
+    keys = json_keys(items, path, schema)
 
     records = []
     with_lists = []
@@ -507,7 +650,22 @@ def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], No
             with_lists.append(item.where.removeprefix(f"{path}, "))
     if with_lists:
         notice(f"{path}: {len(with_lists)} rows list several files or labels, read as blank ({examples(with_lists)})")
-    return Sheet(header, columns, records)
+    return Sheet(header, {column: header.index(key) for column, key in keys.items()}, records)
+
+
+def json_header(items: list[Item]) -> list[str]:
+    """The keys of all these objects together."""
+    return list(dict.fromkeys(key for item in items for key in item.value))
+
+
+def json_keys(items: list[Item], path: Path, schema: Schema) -> dict[str, str]:
+    """The schema's column -> the key that these objects have for it."""
+    header = json_header(items)
+    columns = schema.find(header, str(path))
+    if columns is None:
+        rows = [[str(item.value.get(key, "")) for key in header] for item in items[:MAX_TITLE_LINES]]
+        raise schema.refusal(path, [header, *rows])
+    return {column: header[index] for column, index in columns.items()}
 
 
 def _records_of(item: Item, keys: dict[str, str], schema: Schema) -> list[Record]:
@@ -516,6 +674,8 @@ def _records_of(item: Item, keys: dict[str, str], schema: Schema) -> list[Record
     for column, key in keys.items():
         if column != "text":
             cells[column] = _cell(item.value.get(key), column, item.where)
+            if not schema.older_run:
+                cells[column] = as_meant(cells[column], column)
     if item.split:
         if clean_split(cells["split"], item.where) not in (None, item.split):
             raise InputError(f"{item.where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")

@@ -1,31 +1,49 @@
 """What a table says of each slide or photo: its `Row`, its case, and what is given when it is captioned."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..discovery.ids import Ids, composed
 from ..errors import InputError
-from .cells import COLUMNS, clean_caption, clean_label, clean_split, column_key, examples, fold, with_line_breaks
-from .sheets import SEPARATORS, Record, Schema, Sheet, read_csv, read_sheet, read_text
+from ..images import is_image
+from .cells import (
+    COLUMNS,
+    Columns,
+    clean_caption,
+    clean_label,
+    clean_split,
+    column_key,
+    examples,
+    fold,
+    texts_in,
+    with_line_breaks,
+)
+from .sheets import SEPARATORS, MissingColumn, Record, Schema, Sheet, read_sheet, read_text
 
 LABELS = ("subtype", "patient", "case", "group")  # the columns whose cells rows share
 NAMED = "named "  # begins the key of a column that is asked for by its own name
+FILE_NAME = re.compile(r"\.(txt|text|caption|md|rtf|pdf|docx?|html?|xml|json|csv|svs|ndpi|h5|npy|pt)$", re.IGNORECASE)
 
 RowT = TypeVar("RowT", bound="Row")
 
-# Of a table that may have no captions.
-CASE_SCHEMA = Schema(
-    names={
-        "id": f"{COLUMNS['id']} {COLUMNS['image']}",
-        "case": f"{COLUMNS['case']} {COLUMNS['patient']}",
-        "text": COLUMNS["text"],
-    },
-    needs=(),
-)
+
+class Request(NamedTuple):
+    """What a caller wants of a table."""
+
+    columns: Columns | None = None
+    group: str | None = None  # any column, which fills each row's `group`
+    named: Iterable[str] = ()  # those that fill its `cells`
+    for_scoring: bool = False  # it may be of slides or photos, and subtypes will do without texts
+    older_run: bool = False  # see Schema
+
+
+USUAL = Request()
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,7 @@ class Row:
     cells: Mapping[str, str] = field(default_factory=dict, hash=False)  # by name: those asked for, unless blank
     captions: tuple[str, ...] = ()  # all those of a photo or a reference, which has the first as its `text`
     coco_id: int | None = None
-    aliases: tuple[str, ...] = ()  # other ids that a prediction may use for it
+    aliases: tuple[str, ...] = ()  # other ids that a prediction may use for it, such as those of a case's rows
 
     @property
     def report(self) -> str:
@@ -64,79 +82,107 @@ def in_nfc(row: RowT) -> RowT:
     )
 
 
+def respelled(rows: Sequence[Row], subtypes: Sequence[str]) -> list[Row]:
+    """With each subtype as a model has it, where the two differ only in how they are typed."""
+    known = {fold(subtype): subtype for subtype in subtypes}
+    return [
+        row if row.subtype in subtypes else replace(row, subtype=known.get(fold(row.subtype or ""), row.subtype))
+        for row in rows
+    ]
+
+
 def read_slide_table(
-    path: Path | str, notice: Callable[[str], None], group: str | None = None, named: Iterable[str] = ()
+    path: Path | str,
+    notice: Callable[[str], None],
+    group: str | None = None,
+    named: Iterable[str] = (),
+    columns: Columns | None = None,
+    older_run: bool = False,
 ) -> list[Row]:
-    """One row a slide, in the file's order. The column `group` fills its `group`, and those `named` its `cells`."""
-    table = read_table(path, notice, group, columns=COLUMNS | named_columns(named))
+    """One row a slide, in the file's order. The last four are as in a Request."""
+    table = read_table(path, notice, Request(columns, group, named, older_run=older_run))
     rows = one_row_a_slide(table, path, notice)
     name_blanks(rows, path, notice, group)
     return rows
 
 
 def read_table(
-    path: Path | str,
-    notice: Callable[[str], None],
-    group: str | None = None,
-    text_optional: bool = False,
-    columns: dict[str, str] = COLUMNS,
+    path: Path | str, notice: Callable[[str], None], request: Request = USUAL, names: dict[str, str] = COLUMNS
 ) -> list[Record]:
-    """The records of a caption table, checked and cleaned, in the file's order.
-
-    `group` names any column, whose cells come under "group". With `text_optional`, a table of subtypes alone will do.
-    """
-    sheet = _caption_sheet(Path(path), notice, group, text_optional, columns)
-    if not sheet.records:
-        raise InputError(f"{path}: no rows under the header; add one for each caption")
-
+    """The records of a caption table, checked and cleaned, in the file's order: one for each caption."""
+    sheet = _caption_sheet(Path(path), notice, request, names)
     keyed_by_case = "id" not in sheet.columns and "image" not in sheet.columns
+
+    records = []
+    emptied = []
     for where, cells in sheet.records:
         if keyed_by_case:
             cells["id"] = cells["case"]
         if not cells["id"] and not cells["image"]:
             raise InputError(f"{where}: the id or image name is empty; fill it in, or remove the row")
-        if "text" in sheet.columns:
-            typed = cells["text"]
-            cells["text"] = clean_caption(typed, where)
-            if not typed.isprintable():  # it has a line break or a tab
-                cells["lines"] = with_line_breaks(typed)
         cells["split"] = clean_split(cells["split"], where) or ""
         for column in LABELS:
             cells[column] = clean_label(cells[column])
-    return sheet.records
+
+        if "text" not in sheet.columns:
+            records.append(Record(where, cells))
+        elif cells["original"] and not cells["text"]:
+            emptied.append(cells["id"])
+        else:
+            for typed in [cells["text"]] if request.older_run else texts_in(cells["text"], where):
+                own = cells | {"text": clean_caption(typed, where)}
+                if not typed.isprintable():  # it has a line break or a tab
+                    own["lines"] = with_line_breaks(typed)
+                records.append(Record(where, own))
+
+    if not records:
+        raise InputError(f"{path}: no rows under the header; add one for each caption")
+    if emptied:
+        notice(
+            f"{path}: {len(emptied)} rows keep nothing of their original text, and are left out ({examples(emptied)})"
+        )
+    if not request.older_run:
+        _refuse_file_names([record.cells["text"] for record in records], path, notice)
+    return records
 
 
-def _caption_sheet(
-    path: Path, notice: Callable[[str], None], group: str | None, text_optional: bool, columns: dict[str, str]
-) -> Sheet:
+def _refuse_file_names(texts: list[str], path: Path | str, notice: Callable[[str], None]) -> None:
+    """A few may be true captions, as on the web."""
+    names = [text[-80:] for text in texts if FILE_NAME.search(text[-10:]) or is_image(text)]
+    what = f"{path}: {len(names)} of {len(texts)} texts are file names ({examples(names)}), whose files are not read"
+    if 2 * len(names) > len(texts):
+        raise InputError(f"{what}; put the texts themselves in the table, or name their column with --columns")
+    if names:
+        notice(what)
+
+
+def _caption_sheet(path: Path, notice: Callable[[str], None], request: Request, names: dict[str, str]) -> Sheet:
     """The sheet of a caption table. It names the columns that are not used."""
     # The group's column goes by the name given. "patient" also finds patient_id, as it does in any header.
-    group_key = column_key(group or "")
-    names = columns | {"group": f"{group_key} {COLUMNS.get(group_key, '')}"}
+    columns = request.columns or {}
+    group = column_key(request.group or "")
+    names = names | named_columns(request.named)
+    names["group"] = f"{group} {column_key(columns.get(group, ''))} {COLUMNS.get(group, '')}"
+    names["original"] = "original"  # in a run's findings.csv
 
-    text = read_text(path)
-    sheet = read_sheet(text, path, Schema(names, needs=("text",)), notice)
-    if sheet is None and text_optional:
-        sheet = read_sheet(text, path, Schema(names, needs=("subtype",)), notice)
-    if sheet is None:
-        opening = text.lstrip()[:60].split("\n")[0].strip()
-        raise InputError(
-            f"{path}: no header with an id (or image) and a text (or caption) column; it starts {opening!r}. "
-            "Name the columns, as in id,subtype,text or image,caption"
-        )
+    schema = Schema(names, ("text",), columns, text_optional=request.for_scoring, older_run=request.older_run)
+    sheet = read_sheet(read_text(path), path, schema, notice)
 
     named = {index: repr(cell.strip()) for index, cell in enumerate(sheet.header) if cell.strip()}
-    if group is not None and "group" not in sheet.columns:
-        raise InputError(f"{path}: no column {group!r} to group by; name one of {', '.join(named.values())}")
-    unused = [name for index, name in named.items() if index not in sheet.columns.values()]
-    if unused:
+    if request.group is not None and "group" not in sheet.columns:
+        raise InputError(f"{path}: no column {request.group!r} to group by; name one of {', '.join(named.values())}")
+    used = [index for column, index in sheet.columns.items() if column != "original"]
+    unused = [name for index, name in named.items() if index not in used]
+    if unused and "text" not in sheet.columns and "text" not in columns:
+        notice(f"{path}: only its subtypes are read; if {examples(unused)} has the texts, give --columns text=NAME")
+    elif unused:
         notice(f"{path}: columns not used: {examples(unused)}")
     return sheet
 
 
-def subtype_column(path: Path) -> str | None:
+def subtype_column(path: Path, columns: Columns | None = None) -> str | None:
     """The name that the table's header has for it."""
-    sheet = _caption_sheet(path, lambda _: None, None, False, COLUMNS)
+    sheet = _caption_sheet(path, lambda _: None, Request(columns), COLUMNS)
     return sheet.header[sheet.columns["subtype"]].strip() if "subtype" in sheet.columns else None
 
 
@@ -153,7 +199,7 @@ def _named_cells(cells: Mapping[str, str]) -> dict[str, str]:
 
 def as_rows(table: list[Record]) -> list[Row]:
     """A Row for each record of a table, with each label spelled one way."""
-    usual = {column: _usual_spellings([row.cells[column] for row in table]) for column in LABELS}
+    usual = {column: usual_spellings([row.cells[column] for row in table]) for column in LABELS}
     rows = []
     for _, cells in table:
         row = Row(
@@ -171,7 +217,7 @@ def as_rows(table: list[Record]) -> list[Row]:
     return rows
 
 
-def _usual_spellings(values: list[str]) -> dict[str, str | None]:
+def usual_spellings(values: list[str]) -> dict[str, str | None]:
     """Map the ways that a value is typed to the commonest of them, and a blank to None."""
     counts = Counter(values)
     commonest_first = sorted(counts, key=lambda value: (-counts[value], value))
@@ -192,9 +238,10 @@ def one_row_a_slide(table: list[Record], path: Path | str, notice: Callable[[str
             slides[slide.id] = slide
             first_seen[slide.id] = where.rpartition(", ")[2]
         elif slide != slides[slide.id]:
-            raise InputError(
-                f"{where}: id {slide.id!r} is also on {first_seen[slide.id]}, and the rows differ; keep one"
-            )
+            first = first_seen[slide.id]
+            if where.endswith(f", {first}"):
+                raise InputError(f"{where}: it holds a list of texts, and a slide has one; join them, or keep one")
+            raise InputError(f"{where}: id {slide.id!r} is also on {first}, and the rows differ; keep one")
 
     if len(slides) < len(table):
         notice(f"{path}: {len(table) - len(slides)} repeated rows are read once")
@@ -281,22 +328,35 @@ def case_row(id: str, rows: Sequence[Row]) -> Row:
     return merged
 
 
-def read_captioned_cases(path: Path | str) -> CaseTable:
+def read_captioned_cases(path: Path | str, columns: Columns | None = None) -> CaseTable:
     """The ids and cases of a table that training reads."""
-    rows = [in_nfc(row) for row in read_slide_table(path, notice=lambda _: None)]
+    rows = [in_nfc(row) for row in read_slide_table(path, lambda _: None, columns=columns)]
     return CaseTable(Ids(row.id for row in rows), cases_of(rows, notice=lambda _: None))
 
 
-def read_cases(path: Path | str) -> CaseTable:
+def _case_sheet(text: str, path: Path, columns: Columns | None, named: Iterable[str] = ()) -> Sheet:
+    """Of a table that may have no captions. A file's name serves there as the id, and a patient as the case."""
+    names = {"text": COLUMNS["text"]} | named_columns(named)
+    chosen = dict(columns or {})
+    for column, other in (("id", "image"), ("case", "patient")):
+        names[column] = f"{COLUMNS[column]} {'' if other in chosen else COLUMNS[other]}"
+        if chosen.get(other) and column not in chosen:
+            chosen[column] = chosen.pop(other)
+    schema = Schema(names, (), chosen, remedy="name them id and case in the header or, adding any case=NAME,")
+    return read_sheet(text, path, schema, notice=lambda _: None)
+
+
+def read_cases(path: Path | str, columns: Columns | None = None) -> CaseTable:
     """For --cases: a table that training reads, a list of ids, or a table of slides and their cases."""
     text = read_text(path)
-    sheet = read_csv(text, Path(path), CASE_SCHEMA, notice=lambda _: None)
-    if sheet is None and not any(separator in text for separator in SEPARATORS):  # a list with no header
-        return CaseTable(Ids(line.strip() for line in text.split("\n") if line.strip()))
-    if sheet is None or any(
-        row.cells["text"] for row in sheet.records
-    ):  # that reader knows more forms, and names faults
-        return read_captioned_cases(path)
+    try:
+        sheet = _case_sheet(text, Path(path), columns)
+    except MissingColumn:
+        if columns or any(separator in text for separator in SEPARATORS):
+            raise
+        return CaseTable(Ids(line.strip() for line in text.split("\n") if line.strip()))  # a list with no header
+    if any(row.cells["text"] for row in sheet.records):
+        return read_captioned_cases(path, columns)
 
     # With one of the two columns, it is a list of ids.
     key = "id" if "id" in sheet.columns else "case"
@@ -313,25 +373,30 @@ def read_cases(path: Path | str) -> CaseTable:
 
 
 class Given:
-    """What a lab knows of each slide before it is captioned, such as its organ: the values of a model's `columns`.
+    """What a lab knows of each slide before it is captioned, such as its organ: the values of a model's `names`.
 
     They come from `for_all`, which is --given and takes any spelling of a column's name, and from the `table`.
     """
 
-    def __init__(self, columns: Sequence[str], for_all: Mapping[str, str], table: Path | None = None) -> None:
-        by_key = {column_key(column): column for column in columns}
+    def __init__(
+        self,
+        names: Sequence[str],
+        for_all: Mapping[str, str],
+        table: Path | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        by_key = {column_key(name): name for name in names}
         self.for_all = {}
         for name, value in for_all.items():
             if column_key(name) not in by_key:
-                raise InputError(f"the model cannot be given {name!r}; it was trained with --given {','.join(columns)}")
+                raise InputError(f"the model cannot be given {name!r}; it was trained with --given {','.join(names)}")
             self.for_all[by_key[column_key(name)]] = composed(clean_label(str(value)))
 
         self.rows: dict[str, list[dict[str, str]]] = defaultdict(list)  # by the id of a slide or a case
-        if table and columns:
-            schema = Schema(CASE_SCHEMA.names | named_columns(columns), needs=())
-            sheet = read_sheet(read_text(table), table, schema, lambda _: None)
-            for _, cells in sheet.records if sheet else ():
-                self.rows[cells["id"] or cells["case"]].append(_named_cells(cells))
+        if table and names:
+            with suppress(MissingColumn):  # a list of ids
+                for _, cells in _case_sheet(read_text(table), table, columns, names).records:
+                    self.rows[cells["id"] or cells["case"]].append(_named_cells(cells))
         self.ids = Ids(self.rows)
 
     def of(self, name: str, slides: Sequence[str]) -> dict[str, str]:

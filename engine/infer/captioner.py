@@ -38,7 +38,7 @@ from plaincap.nets.whole_decoder import WholeSGMT
 
 from ..console import Progress, notice
 from ..devices import World
-from ..flags import COUNT, MPP, REAL, SEED, WHOLE
+from ..flags import COUNT, MPP, REAL, SEED, WHOLE, chosen_columns
 from ..pages.evidence import photo_section, slide_evidence
 from ..pages.html import Html
 from .photos import PHOTOS_A_SEARCH, photo_result, read_photos
@@ -87,6 +87,7 @@ class Options:
     mpp: float | None = None  # of the input
     layout: str = "auto"
     cases: str | os.PathLike | None = None  # a table of ids that says which slides make a case, or "none"
+    columns: Mapping[str, str] | None = None  # that table's own names, such as {"id": "Slide No"}
     given: Mapping[str, str] | None = None  # what is known of every slide, such as {"organ": "Kidney"}
 
     # For photos
@@ -103,9 +104,9 @@ class Options:
         for name, value in keywords.items():
             if name not in names:
                 raise TypeError(f"there is no option {name!r}; choose from {', '.join(names)}")
-            if name in LIMITS and value is not None:
+            if name in (*LIMITS, "columns") and value is not None:
                 try:
-                    checked[name] = LIMITS[name](str(value))
+                    checked[name] = chosen_columns(value) if name == "columns" else LIMITS[name](str(value))
                 except argparse.ArgumentTypeError as error:
                     raise InputError(f"{name}: {error}") from None
         if checked.get("layout", "auto") not in LAYOUTS:
@@ -375,7 +376,18 @@ def attach_encoder(model: PatchModel, encoder: NamedEncoder, world: World, weigh
 
 class SlideCaptioner(Captioner):
     SUBJECT = "slides"
-    OPTIONS = (*Captioner.OPTIONS, "votes", "infer_patches", "pool", "seed", "mpp", "layout", "cases", "given")
+    OPTIONS = (
+        *Captioner.OPTIONS,
+        "votes",
+        "infer_patches",
+        "pool",
+        "seed",
+        "mpp",
+        "layout",
+        "cases",
+        "given",
+        "columns",
+    )
 
     @property
     def model(self) -> SlideModel:
@@ -393,7 +405,7 @@ class SlideCaptioner(Captioner):
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
         size = self.checkpoint.preprocessing["size"]
         cases = os.path.expanduser(options.cases) if options.cases else None
-        return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice).find
+        return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice, options.columns).find
 
     def name_of(self, file: str) -> str:
         return slide_name(file)
@@ -416,7 +428,7 @@ class SlideCaptioner(Captioner):
         if not self._given_columns:
             return super().given_of(options)
         table = Path(options.cases).expanduser() if options.cases and options.cases != NO_CASES else None
-        given = Given(self._given_columns, options.given or {}, table)
+        given = Given(self._given_columns, options.given or {}, table, options.columns)
         return lambda one: given.of(one.id, [own.id for own in slides_of(one)] if isinstance(one, Source) else [one.id])
 
     def decoding(self, options: Options) -> dict[str, Any]:

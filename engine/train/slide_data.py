@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -20,7 +20,9 @@ from plaincap.data.errors import INPUT_ERRORS, InputError, MissingExtra
 from plaincap.data.features import UNKNOWN_ENCODING, Encoding, encoding_of, read_header
 from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, Stream, sample
-from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, subtype_column
+from plaincap.data.tables.annotations import name_unused_splits
+from plaincap.data.tables.cells import Columns
+from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, respelled, subtype_column
 from plaincap.data.vocab import Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.layers import PAD
@@ -60,6 +62,7 @@ class Cohort:
     sources: dict[str, Source]
     slide_mpp: float | None  # of the slide files that record none
     older_run: bool = False
+    columns: Columns | None = None
 
     @classmethod
     def find(
@@ -72,6 +75,7 @@ class Cohort:
         group: str | None = None,
         older_run: bool = False,
         named: Sequence[str] = (),
+        columns: Columns | None = None,
     ) -> "Cohort":
         """`files` is the slides' folder, if not the table's. `run` is the folder of the run, which may be resuming.
 
@@ -79,7 +83,9 @@ class Cohort:
         The columns that are `named` fill each row's `cells`.
         """
         table = find_table(data)
-        rows = sorted(read_slide_table(table, notice, group, named), key=lambda row: row.id)
+        rows = sorted(read_slide_table(table, notice, group, named, columns, older_run), key=lambda row: row.id)
+        if not any(row.split for row in rows):
+            name_unused_splits(table, notice)
         if not older_run:
             rows = [in_nfc(row) for row in rows]
 
@@ -89,13 +95,13 @@ class Cohort:
         else:
             rows, sources = match(notice)
         slide_files = {name: [slide.files for slide in slides_of(source)] for name, source in sources.items()}
-        return cls(table, link_patients(rows, slide_files), sources, slide_mpp, older_run)
+        return cls(table, link_patients(rows, slide_files), sources, slide_mpp, older_run, columns)
 
     def introduce(self, mpp: float) -> None:
         for line in understood(self.table, self.sources, mpp, self.slide_mpp):
             notice(line)
-        if column := subtype_column(self.table):
-            notice(f"the column {column!r} is taken as the subtype; rename it if it is not what the slides show")
+        if "subtype" not in (self.columns or {}) and (column := subtype_column(self.table, self.columns)):
+            notice(f"the column {column!r} is taken as the subtype; if no slide shows that, give --columns subtype=")
 
     @property
     def kind(self) -> str:
@@ -146,7 +152,8 @@ class Cohort:
             if bag.id in setup.tissue:
                 restore_tissue(bag, setup.tissue[bag.id].long().numpy())
         slides = []
-        for given, row, bag in zip(self.rows, setup.texts.applied(self.rows), bags, strict=True):
+        rows = respelled(self.rows, setup.checkpoint.subtypes)
+        for given, row, bag in zip(rows, setup.texts.applied(rows), bags, strict=True):
             if row.id not in setup.split:
                 continue
             # A test slide that still cannot be read stays, as a failure.
@@ -299,7 +306,7 @@ def match_rows(
     bag_sources: dict[str, Source] = {}
     for name in sorted(members):
         own = members[name]
-        bag_rows.append(case_row(name, own))
+        bag_rows.append(replace(case_row(name, own), aliases=(*(row.id for row in own), *missing[name])))
         if own[0].id in bag_of:
             slides = [slide for row in own for slide in slides_of(sources[row.id])]
             bag_sources[name] = case_of(name, slides, missing[name])

@@ -124,7 +124,7 @@ def test_a_table_with_row_numbers_a_split_and_photos_elsewhere(tmp_path):
         ({"c.json": {**coco([1]), "images": coco([2])["images"]}}, r'not in "images" \(1\)'),
         ({"c.json": {**coco([1]), "annotations": []}}, "no captions"),
         ({"c.json": [{"image_id": 1, "caption": "x"}]}, "another shape"),
-        ({"c.json": {"a.jpg": "x"}}, "'images' is missing"),
+        ({"c.json": {"images": [{}]}}, "'filename' is missing"),
         ({"c.json": karpathy(["extra"])}, "unknown split 'extra'"),
     ],
 )

@@ -75,6 +75,7 @@ def test_numbers_repeats_failures_and_retries(tmp_path):
         ([{"image_id": 1, "caption": ["x"]}], 'item 1: "caption" is missing or not a string'),
         ([{"image_id": 1.5, "caption": "x"}], "item 1: the id"),
         ('{"id": "a", "caption": "x"}\n{"id": "b", "capt', "line 2.*not valid JSON"),
+        ('// run 2\n[{"id": "a", "caption": "x"}]', "line 1.*not valid JSON"),
         (coco([1]), "name the predictions first"),
         ("id,caption\na,x\n", "--format coco or jsonl"),
         ([], "no predictions"),
@@ -115,7 +116,7 @@ def test_a_group_needs_a_table_and_training_needs_text(tmp_path):
     make(tmp_path, {"val.json": coco([1]), "cohort.csv": "id,subtype\na,Polyp\n"})
     with pytest.raises(InputError, match="val.json: no column 'site'"):
         read_references(tmp_path / "val.json", group="site")
-    with pytest.raises(InputError, match="no header with an id .* and a text"):
+    with pytest.raises(InputError, match="no column for the text"):
         read_annotations(tmp_path / "cohort.csv", print)
 
 

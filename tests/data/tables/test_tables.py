@@ -83,7 +83,7 @@ def test_saved_forms_equal_the_clean_file(tmp_path, form):
         ("id,text\na,one\n".encode("utf-16-le"), "line 1: a NUL byte"),
         ("", "empty"),
         ("id,text\n", "no rows"),
-        ("a,Polyp,one\n", "no header.*a,Polyp,one"),
+        ("a,Polyp,one\n", "no column for the id nor for the text among 'a', 'Polyp', 'one'"),
         ("id,text,Text\na,one,two\n", "two columns are named 'text'"),
         ('id,text\na,"one\nb,two\nc,three\n', "line 2: a quote is never closed"),
         ('id,text\na,"one\nb,"two"\nc,three\n', "line 2: a quote is never closed"),
