@@ -18,6 +18,7 @@ from torch import Tensor
 from plaincap.data.errors import InputError
 from plaincap.data.features import Encoding, encoding_of
 from plaincap.data.tables.cells import examples
+from plaincap.data.tables.table import Row, respelled
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint
 from plaincap.nets.layers import END
@@ -103,6 +104,15 @@ def check_features(path: Path, features: int, encoding: Encoding) -> None:
     takes = f"features {wanted} wide" if wanted else "pixels"
     given = f"features {features} wide" if features else "pixels"
     raise InputError(f"{path} takes {takes}, but these slides are {given}; give it what it takes, or drop --init")
+
+
+def with_its_subtypes(path: Path, rows: Sequence[Row]) -> list[Row]:
+    """The rows, with each subtype that the model in `path` knows spelled as it has it."""
+    ours = respelled(rows, read_checkpoint(path).get("subtypes") or [])
+    changes = {f"{old.subtype!r} as {new.subtype!r}" for old, new in zip(rows, ours, strict=True) if old != new}
+    if changes:
+        notice(f"subtypes are spelled as in {path}: {examples(sorted(changes))}")
+    return ours
 
 
 def adapted(

@@ -25,7 +25,7 @@ from plaincap.data.statements import (
     statements_in,
     statements_of,
 )
-from plaincap.data.tables.cells import examples
+from plaincap.data.tables.cells import column_key, examples
 from plaincap.data.tables.table import Row
 from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, learn_rule, parse
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
@@ -38,7 +38,7 @@ from ..console import notice
 from ..flags import split_seed
 from ..infer.results import CAPTIONS, FINDINGS, REPORTS
 from .evaluate import accuracy
-from .fine_tune import adapted, check_features, from_anywhere, new_subtypes
+from .fine_tune import adapted, check_features, from_anywhere, new_subtypes, with_its_subtypes
 from .run_folder import Run, Texts
 from .slide_data import Cohort, open_slides, tissue_of
 
@@ -97,7 +97,8 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
             "mpp": encoding.mpp or args.mpp,
             "encoding": encoding._asdict(),
         }
-    return Study(cohort.rows, split, tissue_of(slides), preprocessing, features, encoder, begun_in_format_1)
+    rows = with_its_subtypes(args.init, cohort.rows) if args.init else cohort.rows
+    return Study(rows, split, tissue_of(slides), preprocessing, features, encoder, begun_in_format_1)
 
 
 def diagnosis_rule(training: Sequence[Row]) -> Rule | None:
@@ -260,11 +261,19 @@ def taught_texts(training: Sequence[Row], kept: Mapping[str, str], kind: str) ->
 
 def write_findings(run: Run, rows: Sequence[Row], kept: Mapping[str, str], split: dict[str, str]) -> None:
     """Each report beside what is kept of it, as a table that training can read."""
-    lines = [("id", "subtype", "patient", "split", "text", "original")]
+    header = ["id", "subtype", "patient", "split", "text", "original"]
+    if any(row.aliases not in ((), (row.id,)) for row in rows):  # a case's files go by the ids of its slides
+        header.append("case")
+    header += sorted({name for row in rows for name in row.cells if column_key(name) not in header})
+
+    lines = [header]
     for row in rows:
         if row.id in split:
             text = kept.get(row.id, row.report) or as_sentence(row.subtype or "")
-            lines.append((row.id, row.subtype or "", row.patient or "", split[row.id], text, row.report))
+            cells = {**row.cells, "subtype": row.subtype, "patient": row.patient, "split": split[row.id]}
+            cells |= {"text": text, "original": row.report, "case": row.id}
+            for slide in row.aliases or [row.id]:
+                lines.append([slide, *(cells.get(name) or "" for name in header[1:])])
     run.write_csv("findings.csv", lines)
 
 
