@@ -22,9 +22,9 @@ from plaincap.data.discovery.slides import Source
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.features import Encoding, Header, NoBag, import_h5py, read_header, write_features
 from plaincap.data.sampling import Stream
-from plaincap.engine.console import Progress, notice, printable, say
+from plaincap.engine.console import Progress, emit, notice, printable, say
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.files import remove_partial_files, write_whole
+from plaincap.engine.files import refuse_unwritable, remove_partial_files, write_whole
 from plaincap.engine.flags import MPP, Parser, number
 from plaincap.engine.infer.captioner import LAYOUTS, Unfound, attach_encoder, inputs_at
 from plaincap.engine.infer.output import Origin
@@ -51,10 +51,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def extract(args: argparse.Namespace, world: World) -> int:
     """The recipe. Returns 1 if some slide failed."""
     import_h5py(args.out)
+    refuse_unwritable(args.out / "slide.h5", "--out")
     encoder = NamedEncoder.find(args.weights)
 
     # Find the slides as caption.py does. Those of a case stay apart, and are joined when they are used.
-    finder = SlideFinder(args.layout, args.patch_size or encoder.size, cases=NO_CASES, notice=notice)
+    finder = SlideFinder(args.layout, args.patch_size or encoder.patch_size, cases=NO_CASES, notice=notice)
     inputs = inputs_at(args.paths, finder.find, are_slides=True)
     failures = [one.why for one in inputs if isinstance(one, Unfound)]
     sources = [one for one in inputs if isinstance(one, Source)]
@@ -64,7 +65,7 @@ def extract(args: argparse.Namespace, world: World) -> int:
         notice(f"error: {why}")
 
     patch_files = [one for one in sources if one.kind == "patches"]
-    size = args.patch_size or (usual_size(patch_files) if patch_files else encoder.size)
+    size = args.patch_size or (usual_size(patch_files) if patch_files else encoder.patch_size)
     encoding = Encoding(encoder.source, encoder.sha256, args.mpp, size, encoder.config)
 
     # Skip what an earlier run has done.
@@ -94,8 +95,6 @@ def origin_of(source: Source, bag: Bag) -> Origin | None:
 
 def not_yet_done(sources: Sequence[Source], encoding: Encoding, args: argparse.Namespace) -> list[Source]:
     """Those whose file is missing, cut off or out of date. A file that holds anything else is never replaced."""
-    if args.out.exists() and not args.out.is_dir():
-        raise InputError(f"{args.out} is a file; --out takes a folder")
     todo = []
     for source in sources:
         path = args.out / f"{source.id}.h5"
@@ -143,10 +142,11 @@ def extract_share(
         try:
             header = extract_slide(model, encoding, source, bag, path, world)
         except INPUT_ERRORS as error:
-            say(f"error: {str(error).replace('--mpp', '--slide-mpp')}")  # the flag's name here
+            why = str(error).replace("--mpp", "--slide-mpp")  # the flag's name here
+            say(f"error: {path} is not written: {why}")
             yield False
         else:
-            print(printable(path.as_posix()), f"{header.patches:,} patches", sep="\t", flush=True)
+            emit(f"{printable(path.as_posix())}\t{header.patches:,} patches\n")
             for warning in [*header.warnings, *header.notes, *bag.notes()]:
                 say(f"{source.id}: {warning}")
             yield True

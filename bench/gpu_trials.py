@@ -100,9 +100,8 @@ def model_trial(kind: str, precision: str, scratch: Path, scale: Scale) -> list[
     with torch.no_grad():
         cpu_loss = float(model(*batch))
         model.to(world.device)
-        batch = [part.to(world.device) for part in batch]
         with world.autocast():
-            gpu_loss = float(model(*batch))
+            gpu_loss = float(model(*map(world.send, batch)))
     assert abs(gpu_loss - cpu_loss) <= LOSS_TOLERANCE * cpu_loss, f"the loss is {gpu_loss}, and {cpu_loss} on the CPU"
 
     options = {"votes": 2} if kind == "sgmt" else {}
@@ -113,7 +112,7 @@ def model_trial(kind: str, precision: str, scratch: Path, scale: Scale) -> list[
     same = sum(ours.caption == theirs.caption for ours, theirs in pairs)
 
     # Captioning reads files, and the backbone alone does not.
-    pixels = batch[0]
+    pixels = world.send(batch[0])
 
     @torch.no_grad()
     def backbone_forward() -> None:

@@ -37,16 +37,22 @@ class Encoding(NamedTuple):
     size: int | None = None  # their side, in pixels
     config: dict[str, Any] | None = None  # with `sha256`, it makes a nets.encoders.NamedEncoder
 
+    @property
+    def crops(self) -> bool:
+        """Whether the encoder is fed a patch's centre alone."""
+        return bool(self.config and self.config.get("crop"))
+
     def __str__(self) -> str:
         text = self.encoder or "an unnamed encoder"
         text += f" ({self.sha256[:12]})" if self.sha256 else ""
         text += f" on patches of {self.size} pixels" if self.size else ""
+        text += ", cropped," if self.crops else ""
         return text + (f" at {self.mpp:.3g} microns per pixel" if self.mpp else "")
 
     def differs_from(self, other: "Encoding") -> bool:
         """In anything that both record. Digests settle it before names do, as one encoder may lie in two folders."""
         if self.sha256 and other.sha256:
-            encoders_differ = self.sha256 != other.sha256
+            encoders_differ = (self.sha256, self.crops) != (other.sha256, other.crops)
         else:
             encoders_differ = bool(self.encoder and other.encoder) and self.encoder != other.encoder
         sizes_differ = bool(self.size and other.size) and self.size != other.size

@@ -15,11 +15,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from plaincap import __version__
 from plaincap.data.errors import InputError
 
 from .console import is_first_rank
 
+VERSION = "0.3.0"
 SCRIPTS = ("caption", "extract", "score", "train_ptsn", "train_sgmt")
 SAMPLED_FILES = 500  # content_digest looks into about this many files,
 SAMPLED_BYTES = 4096  # and reads this much of each
@@ -187,7 +187,7 @@ def code_version() -> dict[str, Any]:
         elif scripts != root:  # pip records the commit of a git URL
             installed_from = json.loads(metadata.distribution("plaincap").read_text("direct_url.json") or "{}")
             commit = installed_from.get("vcs_info", {}).get("commit_id")
-    return {"version": __version__, "commit": commit, "edited": edited, "code": code}
+    return {"version": VERSION, "commit": commit, "edited": edited, "code": code}
 
 
 def _git(clone: Path, *arguments: str) -> str:

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from .engine.infer.captioner import Captioner
     from .engine.infer.results import Result
 
-__version__ = "0.3.0"
 __all__ = ["Captioner", "Result", "evaluate", "load"]
 _MODULES = {"Captioner": "infer.captioner", "Result": "infer.results", "evaluate": "api", "load": "api"}
 

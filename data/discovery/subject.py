@@ -80,7 +80,7 @@ def subject_of(paths: Sequence[Path]) -> str | None:
 
 
 def _files_at(paths: Sequence[Path]) -> list[str]:
-    files = []
+    files: list[str] = []
     for path in paths:
         try:
             check_exists(path)
