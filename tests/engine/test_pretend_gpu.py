@@ -7,7 +7,7 @@ import torch
 from toys import arguments, launch, lines, write_bags, write_table
 
 # A training step may wait here alone: for the progress line, and for the tokens that the reward needs.
-LOOKS = ("fit.py: return {name: float(total)", "fit.py: failures = int(")
+LOOKS = ("loop.py: return {name: float(total)", "loop.py: failures = int(")
 TOKENS = "ptsn.py: samples = tokens.cpu()"
 TRAINING = ["sgmt", "frozen", "ptsn", "whole", "init", "reports"]
 
