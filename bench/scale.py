@@ -3,7 +3,7 @@
     python -m bench.scale runs/sgmt/model.pt
 
 It indexes as many patch names as PatchGastricADC22 has, starts both trainers on made-up sets of two sizes, and captions
-generated slides of two sizes with the given model.
+generated slides of two sizes with the given model. With --photos, that model captions libraries of two sizes.
 """
 
 import argparse
@@ -28,6 +28,8 @@ PATCHES_BY_SLIDES = {99: 26_278, 991: 262_777}  # a tenth of PatchGastricADC22, 
 PHOTO_COUNTS = (2_000, 20_000)
 CAPTIONS_PER_PHOTO = 5
 SLIDE_SIDES = (5_000, 50_000)  # in pixels
+LIBRARIES = (1_000, 10_000)  # photos
+ALBUM = 100
 LINKS_PER_FILE = 50_000  # file systems limit the links to one file
 
 
@@ -46,8 +48,8 @@ def timed(title: str, *command: object) -> None:
 def made_up(folder: Path, names: list[str], header: str, keys: list[str]) -> Path:
     """Write a data set: images with these names, and a table with a random sentence for each key."""
     # The images are links to a few small pictures.
-    (folder / "images").mkdir(parents=True)
     for i, name in enumerate(names):
+        (folder / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         if i % LINKS_PER_FILE == 0:
             picture = folder / f".{i}.jpg"
             Image.effect_noise((64, 64), sigma=40).save(picture)
@@ -94,12 +96,23 @@ def time_slide_file(slide: Path, side: int, checkpoint: Path) -> None:
     timed(f"caption.py, a slide of {side:,} x {side:,}", "caption.py", slide, "--checkpoint", checkpoint)
 
 
+def time_library(folder: Path, photos: int, checkpoint: Path) -> None:
+    """Time caption.py --sidecars on albums whose photos have the same names."""
+    names = [f"album-{i // ALBUM}/IMG_{i % ALBUM:04}.jpg" for i in range(photos)]
+    library = made_up(folder, names, "image,caption", []) / "images"
+    timed(f"caption.py --sidecars, {photos:,} photos", "caption.py", library, "--sidecars", "--checkpoint", checkpoint)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
-    checkpoint = parser.parse_args().checkpoint.resolve()
+    parser.add_argument("--photos", type=Path, metavar="MODEL", help="a photo model, such as the demo's")
+    args = parser.parse_args()
+    checkpoint = args.checkpoint.resolve()
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
+        for photos in LIBRARIES if args.photos else ():
+            time_library(root / f"library-{photos}", photos, args.photos.resolve())
         for slides, patches in PATCHES_BY_SLIDES.items():
             time_slide_set(root / f"s{slides}", slides, patches)
         for photos in PHOTO_COUNTS:

@@ -2,8 +2,8 @@
 
     python -m bench.whole_scale
 
-It trains for one epoch on ten bags of 10,000 and of 100,000 random rows, 1,536 wide. It then captions generated slide
-files of about as many patches, with a one-block ViT in a real encoder's place: that adds a fixed time for each patch.
+It trains for one epoch on ten bags of 10,000 and of 100,000 random rows, 1,536 wide. It then captions and extracts
+generated slide files of about as many patches, with a one-block ViT in a real encoder's place.
 """
 
 import subprocess
@@ -60,6 +60,8 @@ def main() -> None:
             slide = write_slide(root / f"{patches}.svs", patches)
             command = ["caption.py", slide, "--checkpoint", data / "run/model.pt", "--geojson", root]
             timed(f"caption.py, a slide of {patches:,} patches", *command)
+            command = ["extract.py", slide, "--weights", root / "encoder", "--out", root / "features"]
+            timed(f"extract.py, a slide of {patches:,} patches", *command)
 
 
 if __name__ == "__main__":
