@@ -28,10 +28,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,6 @@ BATCH = 250  # items whose paraphrases are looked up together
 class Word(NamedTuple):
     """What matching needs to know of a word."""
 
-    text: str
     stem: str
     senses: frozenset[str]  # its WordNet synsets; two words that share one are synonyms
     weight: float
@@ -73,8 +72,7 @@ def pairs(text: str) -> list[tuple[str, str]]:
 # Language data
 
 # WordNet's endings and what replaces them: nouns, then verbs, then adjectives.
-ENDINGS = "s: ses:s xes:x zes:z ches:ch shes:sh men:man ies:y es:e es: ed:e ed: ing:e ing: er: est: er:e est:e"
-ENDING_PAIRS = pairs(ENDINGS)
+ENDINGS = pairs("s: ses:s xes:x zes:z ches:ch shes:sh men:man ies:y es:e es: ed:e ed: ing:e ing: er: est: er:e est:e")
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Language:
             return self.bases[word]
         if len(word) <= 2 or word.endswith("ss"):
             return []
-        for ending, replacement in ENDING_PAIRS:
+        for ending, replacement in ENDINGS:
             if word.endswith(ending):
                 guess = word.removesuffix(ending) + replacement
                 if guess in self.synsets:
@@ -347,42 +345,28 @@ def normalise(text: str) -> list[str]:
     for pattern, replacement in SPACING:
         text = pattern.sub(replacement, text)
 
-    words = text.split()
-    result = []
-    for i, word in enumerate(words):
-        if word.endswith(".") and word.strip("."):
-            following = words[i + 1] if i + 1 < len(words) else ""
-            result += split_last_dot(word, following)
-        else:
-            result.append(word)
-    return result
+    words = []
+    for word, following in pairwise([*text.split(), ""]):
+        words += split_last_dot(word, following)
+    return words
 
 
 def split_last_dot(word: str, following: str) -> list[str]:
-    """The tokens of a word that ends in a dot, given the word that follows it."""
+    """The tokens of a word that may end in a dot, given the word that follows it."""
+    if not word.endswith(".") or not word.strip("."):
+        return [word]
     if "." in word[:-1] and re.search(f"[{LETTERS}]", word):
         return [word.replace(".", "")]  # u.s. -> us
 
     # An abbreviation keeps its dot.
     initial = following[:1]
-    if "a" <= initial <= "z" or word in ("v.", "vs.", "rev."):
-        return [word]
-    if word == "pp." and initial.isdigit():
+    if "a" <= initial <= "z" or word in ("v.", "vs.", "rev.") or (word == "pp." and initial.isdigit()):
         return [word]
     return [word[:-1], "."]
 
 
-class Spans(NamedTuple):
-    """Runs of words in a batch of sentences, with one entry a run in each array."""
-
-    sentence: np.ndarray
-    start: np.ndarray  # within the sentence, in words
-    length: np.ndarray
-    hashes: np.ndarray
-
-
-def all_spans(sentences: list[list[str]]) -> Spans:
-    """Every run of up to LONGEST_PHRASE words."""
+def all_spans(sentences: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
+    """Every run of up to LONGEST_PHRASE words: [runs, 3] its sentence, its start there and its length, and its hash."""
     # Join the sentences into one text, and find each word's bytes in it.
     lines = [" ".join(words) + "\n" for words in sentences if words]
     text = np.frombuffer("".join(lines).encode(), dtype=np.uint8)
@@ -398,23 +382,7 @@ def all_spans(sentences: list[list[str]]) -> Spans:
     last_words = np.arange(len(word_ends))[:, None] + np.arange(LONGEST_PHRASE)
     first, extra = np.nonzero(last_words < sentence_stop[:, None])
     hashes = span_hasher(len(text))(text, word_starts[first], word_ends[first + extra])
-    return Spans(sentence[first], first - sentence_start[first], extra + 1, hashes)
-
-
-def entries_within(present: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The table's entries with both sides among the sorted hashes `present`, as two arrays of positions in those."""
-    # Each present phrase has a range of entries in the index. List all of those entries.
-    low = np.searchsorted(index[0], present)
-    high = np.searchsorted(index[0], present, side="right")
-    sizes = high - low
-    sources = np.repeat(np.arange(len(present)), sizes)
-    offsets = high - sizes.cumsum()  # from a place in the list to its entry in the index
-    target_hashes = index[1][np.arange(len(sources)) + offsets[sources]]
-
-    # Keep those whose paraphrase is present too.
-    targets = np.searchsorted(present, target_hashes).clip(max=len(present) - 1)
-    usable = present[targets] == target_hashes
-    return sources[usable], targets[usable]
+    return np.column_stack([sentence[first], first - sentence_start[first], extra + 1]), hashes
 
 
 def phrases_in(sentences: list[list[str]], index: np.ndarray) -> tuple[list[list], dict[int, list[int]]]:
@@ -423,20 +391,27 @@ def phrases_in(sentences: list[list[str]], index: np.ndarray) -> tuple[list[list
     Returns each sentence's (start, length, id) phrases, and each id's paraphrases in the table's order.
     """
     # A phrase's id is the rank of its hash among those that are present.
-    spans = all_spans(sentences)
-    present, ids = np.unique(spans.hashes, return_inverse=True)
+    spans, hashes = all_spans(sentences)
+    present, ids = np.unique(hashes, return_inverse=True)
 
-    sources, targets = entries_within(present, index)
+    # Each present phrase has a range of entries in the index. List all of those entries.
+    high = np.searchsorted(index[0], present, side="right")
+    sizes = high - np.searchsorted(index[0], present)
+    sources = np.repeat(np.arange(len(present)), sizes)
+    offsets = high - sizes.cumsum()  # from a place in the list to its entry in the index
+    target_hashes = index[1][np.arange(len(sources)) + offsets[sources]]
+
+    # Keep those whose paraphrase is present too.
+    targets = np.searchsorted(present, target_hashes).clip(max=len(present) - 1)
+    entries = np.column_stack([sources, targets])[present[targets] == target_hashes]
     paraphrases = defaultdict(list)
-    for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+    for source, target in entries.tolist():
         paraphrases[source].append(target)
 
     # Only the spans on either side of those entries can ever match.
-    useful = np.isin(ids, np.append(sources, targets))
-    rows = np.stack([spans.sentence, spans.start, spans.length, ids], axis=1)[useful]
     phrases: list[list] = [[] for _ in sentences]
-    for sentence, start, length, phrase in rows.tolist():
-        phrases[sentence].append([start, length, phrase])
+    for sentence, *phrase in np.column_stack([spans, ids])[np.isin(ids, entries)].tolist():
+        phrases[sentence].append(phrase)
     return phrases, paraphrases
 
 
@@ -663,19 +638,13 @@ EPSILON = 1e-100  # stands in for a count of 0, so that nothing is divided by ze
 TIE_DECIMALS = 12  # references whose scores agree to this many decimals are tied
 
 
-class Counts(NamedTuple):
-    """What METEOR is computed from. The first four sum the words' weights, and matches weigh by their kind too."""
+def count_alignment(matches: list[list[Match]], candidate: list[float], reference: list[float]) -> list[float]:
+    """What METEOR is computed from, given the weight of each word of the candidate and of the reference.
 
-    candidate_matched: float
-    candidate_total: float
-    reference_matched: float
-    reference_total: float
-    chunks: float
-    words_matched: float  # the mean of the two sides
-
-
-def count_alignment(chosen: list[Match], chunks: int, candidate: list[float], reference: list[float]) -> Counts:
-    """The counts of what `align` chose, given the weight of each word of the candidate and of the reference."""
+    For each of the two, the weight that is matched and its whole weight. Then the chunks, and the words that are
+    matched, as the mean of the two sides.
+    """
+    chosen, chunks = align(matches, len(candidate))
     candidate_matched = []
     reference_matched = []
     words_matched = 0
@@ -687,36 +656,17 @@ def count_alignment(chosen: list[Match], chunks: int, candidate: list[float], re
     # Sentences that match whole and in order pay no chunk penalty.
     if chunks == 1 and words_matched == len(candidate) + len(reference):
         chunks = 0
-    return Counts(
-        sum(candidate_matched), sum(candidate), sum(reference_matched), sum(reference), chunks, words_matched / 2
-    )
-
-
-def item_counts(
-    sentences: list[list[str]], phrases: list[list], paraphrases: dict[int, list[int]], describe: Callable[[str], Word]
-) -> list[Counts]:
-    """The counts of a candidate, sentences[0], against each of the other sentences."""
-    candidate = sentences[0]
-    matcher = Matcher(candidate, phrases[0], paraphrases, describe)
-    candidate_weights = [describe(word).weight for word in candidate]
-
-    rows = []
-    for reference, reference_phrases in zip(sentences[1:], phrases[1:], strict=True):
-        matches = matcher.matches(reference, reference_phrases)
-        chosen, chunks = align(matches, len(candidate))
-        reference_weights = [describe(word).weight for word in reference]
-        rows.append(count_alignment(chosen, chunks, candidate_weights, reference_weights))
-    return rows
+    return [sum(candidate_matched), sum(candidate), sum(reference_matched), sum(reference), chunks, words_matched / 2]
 
 
 def meteor_counts(candidates: Sequence[str], references: Sequence[Sequence[str]], language: Language) -> np.ndarray:
-    """[items, 6]: each candidate's Counts against the reference that gives it the best score."""
+    """[items, 6]: each candidate's `count_alignment` with the reference that gives it the best score."""
     candidates, references = check_inputs(candidates, references)
 
     @cache
     def describe(word: str) -> Word:
         weight = 1 - DELTA if word in language.function_words else DELTA
-        return Word(word, stem(word), language.senses(word), weight)
+        return Word(stem(word), language.senses(word), weight)
 
     # An item is a candidate followed by its references. One that repeats, as reports do, is scored once.
     items = [(candidate, *texts) for candidate, texts in zip(candidates, references, strict=True)]
@@ -727,12 +677,15 @@ def meteor_counts(candidates: Sequence[str], references: Sequence[Sequence[str]]
         sentences = [normalise(text) for text in chain.from_iterable(batch)]
         phrases, paraphrases = phrases_in(sentences, language.paraphrases)
 
-        start = 0
-        for item in batch:
-            stop = start + len(item)
-            rows = np.array(item_counts(sentences[start:stop], phrases[start:stop], paraphrases, describe))
-            best[item] = rows[meteor(rows).round(TIE_DECIMALS).argmax()]  # the first on ties
-            start = stop
+        # The sentences are numbered through the batch.
+        weights = [[describe(word).weight for word in words] for words in sentences]
+        for item, first in zip(batch, accumulate(map(len, batch), initial=0), strict=False):
+            matcher = Matcher(sentences[first], phrases[first], paraphrases, describe)
+            rows = []
+            for other in range(first + 1, first + len(item)):
+                matches = matcher.matches(sentences[other], phrases[other])
+                rows.append(count_alignment(matches, weights[first], weights[other]))
+            best[item] = rows[meteor(np.array(rows)).round(TIE_DECIMALS).argmax()]  # the first on ties
     return np.array([best[item] for item in items])
 
 
@@ -756,7 +709,7 @@ def check_inputs(candidates: Iterable[str], references: Iterable[Iterable[str]])
     """Both as plain lists. Raises ValueError unless each item has one string and a list of reference strings."""
     if isinstance(candidates, (set, frozenset)):
         raise ValueError(f"candidates must be in order, which a set is not; {RIGHT_FORM}")
-    captions = _strings(candidates, "candidates")
+    captions = _strings(candidates, "candidates", depth=1)
     groups = _reference_lists(references, "references")
     if len(captions) != len(groups):
         raise ValueError(
@@ -766,31 +719,22 @@ def check_inputs(candidates: Iterable[str], references: Iterable[Iterable[str]])
 
 
 def _reference_lists(value: Iterable, name: str) -> list[list[str]]:
-    groups = []
-    for i, texts in enumerate(_list(value, name)):
-        group = _strings(texts, f"{name}[{i}]")
-        if not group:
-            raise ValueError(f"{name}[{i}] is empty, but every caption needs at least one reference; {RIGHT_FORM}")
-        groups.append(group)
+    groups = _strings(value, name, depth=2)
+    if [] in groups:
+        raise ValueError(
+            f"{name}[{groups.index([])}] is empty, but every caption needs at least one reference; {RIGHT_FORM}"
+        )
     return groups
 
 
-def _strings(value: Iterable, name: str) -> list[str]:
-    texts = _list(value, name)
-    for i, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise ValueError(f"{name}[{i}] must be a string, not {_kind(text)}; {RIGHT_FORM}")
-    return texts
-
-
-def _list(value: Iterable, name: str) -> list:
+def _strings(value: Any, name: str, depth: int) -> Any:
+    """Strings in plain lists that are nested this deep."""
+    if depth == 0 and isinstance(value, str):
+        return value
     # A loop over a string or a dict would score its letters or its keys.
-    if isinstance(value, (str, bytes, dict)) or not np.iterable(value):
-        raise ValueError(f"{name} must be a list, not {_kind(value)}; {RIGHT_FORM}")
-    return list(value)
+    if depth > 0 and np.iterable(value) and not isinstance(value, str | bytes | dict):
+        return [_strings(item, f"{name}[{i}]", depth - 1) for i, item in enumerate(value)]
 
-
-def _kind(value: object) -> str:
-    if value is None or isinstance(value, float):  # a missing value, such as pandas' NaN
-        return str(value)
-    return type(value).__name__
+    is_missing = value is None or isinstance(value, float)  # such as pandas' NaN
+    found = value if is_missing else type(value).__name__
+    raise ValueError(f"{name} must be a {'list' if depth else 'string'}, not {found}; {RIGHT_FORM}")

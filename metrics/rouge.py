@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,8 @@ def word_places(words: Sequence[str]) -> dict[str, int]:
     return places
 
 
-def common_length(a: Sequence[str], b: Sequence[str], places: dict[str, int] | None = None) -> int:
-    """The length of the longest common subsequence. `places` is word_places(a), if the caller has it already."""
-    if places is None:
-        places = word_places(a)
-
+def common_length(a: Sequence[str], b: Sequence[str], places: dict[str, int]) -> int:
+    """The length of the longest common subsequence. `places` is word_places(a)."""
     # One integer holds a row of the usual dynamic-programming table: bit i is 0 where the row steps up at a[i].
     all_ones = (1 << len(a)) - 1
     row = all_ones
@@ -70,7 +68,7 @@ def check_inputs(candidates: Iterable[str], references: Iterable[Iterable[str]])
     """Both as plain lists. Raises ValueError unless each item has one string and a list of reference strings."""
     if isinstance(candidates, (set, frozenset)):
         raise ValueError(f"candidates must be in order, which a set is not; {RIGHT_FORM}")
-    captions = _strings(candidates, "candidates")
+    captions = _strings(candidates, "candidates", depth=1)
     groups = _reference_lists(references, "references")
     if len(captions) != len(groups):
         raise ValueError(
@@ -80,31 +78,22 @@ def check_inputs(candidates: Iterable[str], references: Iterable[Iterable[str]])
 
 
 def _reference_lists(value: Iterable, name: str) -> list[list[str]]:
-    groups = []
-    for i, texts in enumerate(_list(value, name)):
-        group = _strings(texts, f"{name}[{i}]")
-        if not group:
-            raise ValueError(f"{name}[{i}] is empty, but every caption needs at least one reference; {RIGHT_FORM}")
-        groups.append(group)
+    groups = _strings(value, name, depth=2)
+    if [] in groups:
+        raise ValueError(
+            f"{name}[{groups.index([])}] is empty, but every caption needs at least one reference; {RIGHT_FORM}"
+        )
     return groups
 
 
-def _strings(value: Iterable, name: str) -> list[str]:
-    texts = _list(value, name)
-    for i, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise ValueError(f"{name}[{i}] must be a string, not {_kind(text)}; {RIGHT_FORM}")
-    return texts
-
-
-def _list(value: Iterable, name: str) -> list:
+def _strings(value: Any, name: str, depth: int) -> Any:
+    """Strings in plain lists that are nested this deep."""
+    if depth == 0 and isinstance(value, str):
+        return value
     # A loop over a string or a dict would score its letters or its keys.
-    if isinstance(value, (str, bytes, dict)) or not np.iterable(value):
-        raise ValueError(f"{name} must be a list, not {_kind(value)}; {RIGHT_FORM}")
-    return list(value)
+    if depth > 0 and np.iterable(value) and not isinstance(value, str | bytes | dict):
+        return [_strings(item, f"{name}[{i}]", depth - 1) for i, item in enumerate(value)]
 
-
-def _kind(value: object) -> str:
-    if value is None or isinstance(value, float):  # a missing value, such as pandas' NaN
-        return str(value)
-    return type(value).__name__
+    is_missing = value is None or isinstance(value, float)  # such as pandas' NaN
+    found = value if is_missing else type(value).__name__
+    raise ValueError(f"{name} must be a {'list' if depth else 'string'}, not {found}; {RIGHT_FORM}")

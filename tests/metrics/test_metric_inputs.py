@@ -75,7 +75,7 @@ def test_any_sequence_scores_as_a_list_does(metric, container):
 @pytest.mark.parametrize("module", [cider, meteor, rouge])
 def test_the_copies_of_the_checks_are_the_same(module):
     assert module.RIGHT_FORM == bleu.RIGHT_FORM
-    for name in ("check_inputs", "_reference_lists", "_strings", "_list", "_kind"):
+    for name in ("check_inputs", "_reference_lists", "_strings"):
         assert inspect.getsource(getattr(module, name)) == inspect.getsource(getattr(bleu, name))
 
 
