@@ -3,8 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, NotRequired, TypedDict
+from statistics import fmean
+from typing import Any
 
 from .diagnosis import majority, words_of
 from .tokenizer import tokenize
@@ -22,21 +24,9 @@ NEAREST = "nearest training slide"
 HANDFUL = 5  # of distinct captions
 
 
-class Habits(TypedDict):
-    """Signs of a model that ignores the image or games the reward."""
-
-    distinct_captions: int
-    copied_from_training: float  # the share of captions that equal a training caption
-    hanging_endings: float  # the share that end on a HANGING word
-
-
-class SystemScores(Habits):
-    """One captioner's entry under "systems" in scores.json."""
-
-    scores: dict[str, float]  # by metric
-    intervals: dict[str, list[float]]  # by metric: the low and high ends of the 95% interval
-    exact: float  # the share of captions that equal one of their references
-    diagnosis_accuracy: NotRequired[float]  # for slides with subtypes
+# One captioner's entry under "systems" in scores.json: its `habits`, its "exact" share, by metric its "scores" and
+# their "intervals", and for slides with subtypes its "diagnosis_accuracy".
+SystemScores = dict[str, Any]
 
 
 def commonest(captions: Sequence[str]) -> str:
@@ -87,18 +77,8 @@ def choose_by_subtype(
     return [best[subtype] for subtype in test_subtypes]
 
 
-def commonest_by_subtype(
-    train_captions: Sequence[str], train_subtypes: Sequence[str], test_subtypes: Sequence[str]
-) -> list[str]:
-    """For each test slide, the commonest training caption of its true subtype, or of all if training lacks that."""
-    return choose_by_subtype(commonest, train_captions, train_subtypes, test_subtypes)
-
-
-def typical_by_subtype(
-    train_captions: Sequence[str], train_subtypes: Sequence[str], test_subtypes: Sequence[str]
-) -> list[str]:
-    """For each test slide, the typical training caption of its true subtype, or of all if training lacks that."""
-    return choose_by_subtype(typical, train_captions, train_subtypes, test_subtypes)
+commonest_by_subtype = partial(choose_by_subtype, commonest)
+typical_by_subtype = partial(choose_by_subtype, typical)
 
 
 def distinct_tokens(captions: Sequence[str]) -> set[str]:
@@ -106,30 +86,24 @@ def distinct_tokens(captions: Sequence[str]) -> set[str]:
     return {tokenize(caption) for caption in set(captions)}
 
 
-def habits_given(candidates: Sequence[str], training: set[str]) -> Habits:
+def habits_given(candidates: Sequence[str], training: set[str]) -> dict[str, Any]:
     """`habits`, for training captions that are tokenised already."""
     tokenised = [tokenize(candidate) for candidate in candidates]
-    last_words = [text.split(" ")[-1] for text in tokenised]
-    return Habits(
-        distinct_captions=len(set(tokenised)),
-        copied_from_training=sum(text in training for text in tokenised) / len(tokenised),
-        hanging_endings=sum(word in HANGING for word in last_words) / len(tokenised),
-    )
+    return {
+        "distinct_captions": len(set(tokenised)),
+        "copied_from_training": fmean(text in training for text in tokenised),
+        "hanging_endings": fmean(text.split(" ")[-1] in HANGING for text in tokenised),
+    }
 
 
-def habits(candidates: Sequence[str], train_captions: Sequence[str]) -> Habits:
+def habits(candidates: Sequence[str], train_captions: Sequence[str]) -> dict[str, Any]:
     """Signs of a model that ignores the image or games the reward: few captions, copies, endings like "with a"."""
     return habits_given(candidates, distinct_tokens(train_captions))
 
 
 def exact_share(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """The share of the candidates that equal one of their references, token for token."""
-    exact = 0
-    for candidate, texts in zip(candidates, references, strict=True):
-        tokens = tokenize(candidate)
-        if any(tokenize(text) == tokens for text in texts):
-            exact += 1
-    return exact / len(candidates)
+    return fmean(tokenize(text) in map(tokenize, own) for text, own in zip(candidates, references, strict=True))
 
 
 def fixed_captions(training: Sequence[str], count: int) -> dict[str, list[str]]:

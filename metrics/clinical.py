@@ -13,11 +13,11 @@
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,7 @@ from .scores import (
 BINS = 10  # of confidence, of equal width, for the calibration error
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     """A figure from 0 to 1."""
 
     formula: Callable[[np.ndarray], np.ndarray]  # times -> [draws]
@@ -57,13 +56,8 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
 
 def share(hits: np.ndarray, among: np.ndarray) -> Figure:
     """The share of hits among some of the slides. Both are [slides] masks."""
-    counts = np.stack([hits & among, among], axis=1).astype(float)
-
-    def formula(times: np.ndarray) -> np.ndarray:
-        sums = times @ counts
-        return ratio(sums[:, 0], sums[:, 1])
-
-    return Figure(formula, counts[:, 1])
+    counts = np.column_stack([hits & among, among]).astype(float)
+    return Figure(lambda times: ratio(*(times @ counts).T), counts[:, 1])
 
 
 def f1(is_called: np.ndarray, is_true: np.ndarray) -> Figure:
@@ -110,42 +104,26 @@ def macro(figures: list[Figure]) -> Figure:
     return Figure(formula, weights)
 
 
-class Calibration:
-    """The expected calibration error: the gap between confidence and accuracy, averaged over bins of confidence."""
-
-    def __init__(self, confidence: np.ndarray, right: np.ndarray, among: np.ndarray) -> None:
-        inner_edges = np.linspace(0, 1, BINS + 1)[1:-1]
-        bins = np.searchsorted(inner_edges, confidence)  # a bin holds its upper edge
-        self.weights = among.astype(float)
-        self.slide_gaps = np.eye(BINS)[bins] * ((right - confidence) * among)[:, None]  # [slides, BINS]
-        self.cohort_gaps = self.gaps(np.ones((1, len(among))))
-        self.error = float(abs(self.cohort_gaps).sum())
-
-    def gaps(self, times: np.ndarray) -> np.ndarray:
-        """[draws, BINS]: each bin's accuracy minus its confidence, times its share of the slides."""
-        return ratio(times @ self.slide_gaps, (times @ self.weights)[:, None])
-
-    def interval(self, gaps: np.ndarray, numbers: np.ndarray) -> tuple[float, float]:
-        """The 95% interval, from the draws' gaps."""
-        gaps = gaps[np.isfinite(gaps).all(axis=1)]
-        student = student_for(numbers, self.weights)
-        _, high = student.interval(self.error, student.standard_error(abs(gaps).sum(axis=1)))
-
-        # Chance gives even a calibrated model some gap in every bin, so the figure errs upwards. The lower end allows
-        # for all the gaps that chance could have made.
-        by_chance = np.quantile(abs(gaps - self.cohort_gaps).sum(axis=1), LEVEL)
-        return max(self.error - float(by_chance), 0.0), min(high, 1.0)
-
-
 # The figures of a study
 
 FAILED = "(failed)"  # the confusion matrix's label for a failed prediction
 ROUNDING = 1e-4  # how far above 1 a probability may be
 HEADLINE = ("head_accuracy", "head_balanced_accuracy", "auroc", "calibration_error", "ok_share", "ok_accuracy")
 
+# Of one subtype against the rest. "ppv" is the positive predictive value, and "ok_share" is of the slides that have it.
 CLASS_FIGURES = ("sensitivity", "specificity", "ppv", "f1", "auroc", "ok_share")
 
-Interval = list[float] | None  # the low and high ends; None where the figure is None
+# What is returned is ready for JSON, and docs/metrics.md explains its keys.
+ClinicalScores = dict[str, Any]
+Interval = list[float] | None  # the low and high ends
+Confusion = dict[str, list]  # counts[i][j] is the number of slides of subtype labels[i] that the head calls labels[j]
+
+
+class Estimate(NamedTuple):
+    """A figure on the cohort, and its interval. Both are None if it is undefined."""
+
+    value: float | None = None
+    interval: Interval = None
 
 
 @dataclass(frozen=True)
@@ -160,56 +138,9 @@ class Prediction:
     def failed(self) -> bool:
         return not self.subtype or self.status == "error"
 
-
-class Confusion(TypedDict):
-    """counts[i][j] is the number of slides of subtype labels[i] that the head calls labels[j]."""
-
-    labels: list[str]
-    counts: list[list[int]]
-
-
-class SlideScores(TypedDict):
-    """The entry "slides" in scores.json."""
-
-    diagnosis_accuracy: float  # how often the caption states the true subtype
-    diagnosis_interval: list[float]  # its 95% interval
-    rule_accuracy_on_references: float  # how often the reference does, which tests the rule itself
-
-    # Only for a model with a head
-    head_accuracy: NotRequired[float]
-    head_balanced_accuracy: NotRequired[float]  # the mean recall of the true subtypes
-    head_caption_disagreement: NotRequired[float]  # how often the caption does not state the head's subtype
-    confusion: NotRequired[Confusion]
-
-
-# One subtype against the rest: the "slides" that truly have it, and each of CLASS_FIGURES with its "..._interval".
-# "ppv" is the positive predictive value, and "ok_share" is of the slides that truly have it.
-ClassScores = dict[str, Any]
-
-
-class ClinicalScores(TypedDict):
-    """What `clinical_scores` returns, ready for JSON."""
-
-    head_accuracy: float | None
-    head_balanced_accuracy: float | None  # the mean sensitivity of the true subtypes
-    auroc: float | None  # the mean over the true subtypes, each against the rest; it needs probabilities
-    calibration_error: float | None  # of the predicted subtype's probability
-    ok_share: float | None  # of all slides, those whose status is "ok"; it needs statuses
-    ok_accuracy: float | None  # among those
-    intervals: dict[str, Interval]  # of the six above
-    classes: dict[str, ClassScores]
-    confusion: Confusion
-    failed: int  # slides
-    resampled: int  # the number of groups, or of slides, that the intervals rest on
-    notices: list[str]  # what the reader should know, for the caller to show
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A figure on the cohort. Both fields are None if it is undefined."""
-
-    value: float | None = None
-    interval: Interval = None
+    def probability(self, subtype: str | None) -> float:
+        """0 for a subtype that it does not list."""
+        return self.probabilities.get(subtype, 0.0) if self.probabilities and subtype is not None else 0.0
 
 
 def check_slides(truth: Sequence[str], predictions: Sequence[Prediction]) -> None:
@@ -247,16 +178,9 @@ def has_probabilities(predictions: Sequence[Prediction]) -> np.ndarray:
     return np.array([bool(prediction.probabilities) and not prediction.failed for prediction in predictions])
 
 
-def probability_of(prediction: Prediction, subtype: str | None) -> float:
-    """0 for a subtype that the prediction does not list."""
-    if not prediction.probabilities or subtype is None:
-        return 0.0
-    return prediction.probabilities.get(subtype, 0.0)
-
-
 def ranking(subtype: str, positive: np.ndarray, predictions: Sequence[Prediction]) -> np.ndarray:
     """Each slide's score for a subtype. One without probabilities ranks last for its own, and first for every other."""
-    scores = np.array([probability_of(prediction, subtype) for prediction in predictions])
+    scores = np.array([prediction.probability(subtype) for prediction in predictions])
     return np.where(has_probabilities(predictions), scores, np.where(positive, -np.inf, np.inf))
 
 
@@ -296,34 +220,49 @@ def notices_on(truth: Sequence[str], predictions: Sequence[Prediction], groups: 
     return notices
 
 
-def estimate(figure: Figure, draws: list[np.ndarray], numbers: np.ndarray) -> Estimate:
-    """The figure on the cohort itself, with the interval that its draws give."""
-    value = float(figure.formula(np.ones((1, len(numbers))))[0])
-    if math.isnan(value):
-        return Estimate()
-    values = np.concatenate(draws)
-    return Estimate(value, list(share_interval(value, values[np.isfinite(values)], numbers, figure.weights)))
-
-
 def estimates(figures: dict[str, Figure], numbers: np.ndarray, seed: int) -> dict[str, Estimate]:
-    """Every figure with its interval, from the same draws of the groups."""
-    draws: dict[str, list[np.ndarray]] = {name: [] for name in figures}
+    """Every figure on the cohort itself, with its interval, from the same draws of the groups."""
+    batches = defaultdict(list)
     for batch in times_drawn(numbers, RESAMPLES, seed):
         times = batch.astype(float)
         for name, figure in figures.items():
-            draws[name].append(figure.formula(times))
-    return {name: estimate(figure, draws[name], numbers) for name, figure in figures.items()}
+            batches[name].append(figure.formula(times))
+
+    found: dict[str, Estimate] = defaultdict(Estimate)
+    for name, figure in figures.items():
+        value = figure.formula(np.ones((1, len(numbers)))).item()
+        draws = np.concatenate(batches[name])
+        if not math.isnan(value):
+            interval = share_interval(value, draws[np.isfinite(draws)], numbers, figure.weights)
+            found[name] = Estimate(value, list(interval))
+    return found
 
 
 def calibration_error(predictions: Sequence[Prediction], right: np.ndarray, numbers: np.ndarray, seed: int) -> Estimate:
-    """Among the predictions that have probabilities."""
-    scored = has_probabilities(predictions)
+    """The gap between confidence and accuracy, averaged over bins of confidence, where there are probabilities."""
+    scored = has_probabilities(predictions).astype(float)
     if not scored.any():
         return Estimate()
-    confidence = np.array([probability_of(prediction, prediction.subtype) for prediction in predictions], dtype=float)
-    calibration = Calibration(confidence, right, scored)
-    gaps = np.concatenate([calibration.gaps(times) for times in times_drawn(numbers, RESAMPLES, seed)])
-    return Estimate(calibration.error, list(calibration.interval(gaps, numbers)))
+    confidence = np.array([prediction.probability(prediction.subtype) for prediction in predictions], dtype=float)
+    inner_edges = np.linspace(0, 1, BINS + 1)[1:-1]
+    bins = np.searchsorted(inner_edges, confidence)  # a bin holds its upper edge
+    slide_gaps = np.eye(BINS)[bins] * ((right - confidence) * scored)[:, None]  # [slides, BINS]
+
+    def gaps(times: np.ndarray) -> np.ndarray:
+        """[draws, BINS]: each bin's accuracy minus its confidence, times its share of the slides."""
+        return ratio(times @ slide_gaps, (times @ scored)[:, None])
+
+    cohort = gaps(np.ones((1, len(scored))))
+    error = float(abs(cohort).sum())
+    draws = np.concatenate([gaps(times) for times in times_drawn(numbers, RESAMPLES, seed)])
+    draws = draws[np.isfinite(draws).all(axis=1)]
+    student = student_for(numbers, scored)
+    _, high = student.interval(error, student.standard_error(abs(draws).sum(axis=1)))
+
+    # Chance gives even a calibrated model some gap in every bin, so the figure errs upwards. The lower end allows for
+    # all the gaps that chance could have made.
+    by_chance = float(np.quantile(abs(draws - cohort).sum(axis=1), LEVEL))
+    return Estimate(error, [max(error - by_chance, 0.0), min(high, 1.0)])
 
 
 def clinical_scores(
@@ -365,28 +304,22 @@ def clinical_scores(
         figures["ok_share"] = share(ok, among=everyone)
         figures["ok_accuracy"] = share(right, among=ok)
 
-    found = dict.fromkeys(HEADLINE, Estimate()) | estimates(figures, numbers, seed)
+    found = estimates(figures, numbers, seed)
     found["calibration_error"] = calibration_error(predictions, right, numbers, seed)
 
-    classes: dict[str, ClassScores] = {subtype: {"slides": int((true == subtype).sum())} for subtype in subtypes}
+    classes: dict[str, dict[str, Any]] = {subtype: {"slides": int((true == subtype).sum())} for subtype in subtypes}
     for subtype, own in classes.items():
         for name in CLASS_FIGURES:
-            figure = found.get(f"{name} {subtype}", Estimate())
-            own |= {name: figure.value, f"{name}_interval": figure.interval}
-    return ClinicalScores(
-        head_accuracy=found["head_accuracy"].value,
-        head_balanced_accuracy=found["head_balanced_accuracy"].value,
-        auroc=found["auroc"].value,
-        calibration_error=found["calibration_error"].value,
-        ok_share=found["ok_share"].value,
-        ok_accuracy=found["ok_accuracy"].value,
-        intervals={name: found[name].interval for name in HEADLINE},
-        classes=classes,
-        confusion=confusion_matrix(called.tolist(), true.tolist()),
-        failed=int(failed.sum()),
-        resampled=count_groups(numbers),
-        notices=notices_on(truth, predictions, groups),
-    )
+            own[name], own[f"{name}_interval"] = found[f"{name} {subtype}"]
+    return {
+        **{name: found[name].value for name in HEADLINE},
+        "intervals": {name: found[name].interval for name in HEADLINE},
+        "classes": classes,
+        "confusion": confusion_matrix(called.tolist(), true.tolist()),
+        "failed": int(failed.sum()),
+        "resampled": count_groups(numbers),  # the groups, or slides, that the intervals rest on
+        "notices": notices_on(truth, predictions, groups),
+    }
 
 
 def compare_accuracy(
@@ -396,8 +329,8 @@ def compare_accuracy(
     check_slides(truth, a)
     check_slides(truth, b)
     true = np.array(truth, dtype=str)
-    a_right = np.array(called_subtypes(a)) == true
-    b_right = np.array(called_subtypes(b)) == true
+    a_right = true == called_subtypes(a)
+    b_right = true == called_subtypes(b)
     gains = a_right.astype(float) - b_right
     difference = float(gains.mean())
 
@@ -412,24 +345,11 @@ def compare_accuracy(
     return Comparison(difference=difference, interval=interval, p=student.p_value(difference, error))
 
 
-def agreement(predicted: Sequence[str | None], truth: Sequence[str]) -> np.ndarray:
-    """For each slide, whether the two subtypes are the same."""
-    return np.array([one == other for one, other in zip(predicted, truth, strict=True)])
-
-
-def balanced_accuracy(predicted: Sequence[str], truth: Sequence[str]) -> float:
-    """The mean recall of the subtypes that occur in `truth`."""
-    pairs = Counter(zip(truth, predicted, strict=True))
-    recalls = [pairs[subtype, subtype] / slides for subtype, slides in sorted(Counter(truth).items())]
-    return float(np.mean(recalls))
-
-
 def confusion_matrix(predicted: Sequence[str], truth: Sequence[str]) -> Confusion:
     """Rows are the true subtypes, and columns the predicted ones."""
     labels = sorted({*truth, *predicted})
     pairs = Counter(zip(truth, predicted, strict=True))
-    counts = [[pairs[row, column] for column in labels] for row in labels]
-    return Confusion(labels=labels, counts=counts)
+    return {"labels": labels, "counts": [[pairs[row, column] for column in labels] for row in labels]}
 
 
 def stated_scores(
@@ -438,20 +358,23 @@ def stated_scores(
     truth: Sequence[str],
     head: Sequence[str] | None,
     groups: Groups | None = None,
-) -> SlideScores:
+) -> dict[str, Any]:
     """Accuracy of the subtypes that captions state and, given its predictions, of the head. Stating none is wrong."""
-    right = agreement(in_captions, truth)
-    scores = SlideScores(
-        diagnosis_accuracy=float(right.mean()),
-        diagnosis_interval=list(mean_interval(right, groups=groups)),
-        rule_accuracy_on_references=float(agreement(in_references, truth).mean()),
-    )
+    true = np.array(truth, dtype=object)
+    right = true == in_captions
+    scores: dict[str, Any] = {
+        "diagnosis_accuracy": float(right.mean()),
+        "diagnosis_interval": list(mean_interval(right, groups=groups)),
+        "rule_accuracy_on_references": float(np.mean(true == in_references)),  # it tests the rule itself
+    }
     if head is None:
         return scores
 
-    disagreement = ~agreement(in_captions, head)
-    scores["head_accuracy"] = float(agreement(head, truth).mean())
-    scores["head_balanced_accuracy"] = balanced_accuracy(head, truth)
-    scores["head_caption_disagreement"] = float(disagreement.mean())
-    scores["confusion"] = confusion_matrix(head, truth)
-    return scores
+    called = np.array(head, dtype=object)
+    recalls = [np.mean(called[true == subtype] == subtype) for subtype in sorted(set(truth))]
+    return scores | {
+        "head_accuracy": float(np.mean(called == true)),
+        "head_balanced_accuracy": float(np.mean(recalls)),
+        "head_caption_disagreement": float(np.mean(called != in_captions)),
+        "confusion": confusion_matrix(head, truth),
+    }

@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypedDict
 from unicodedata import normalize
 
@@ -165,6 +166,11 @@ class Scores:
     notices: list[str]  # what the reader should know of these scores, for the caller to show
     statistics: dict[str, Statistic]  # for `intervals` and `compare`
 
+    @property
+    def count(self) -> int:
+        """How many items were scored."""
+        return len(next(iter(self.items.values())))
+
 
 class Comparison(TypedDict):
     """How far one system is ahead of another on one metric."""
@@ -235,27 +241,16 @@ def evaluate(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> 
     return Scores(corpus, items, notices, statistics)
 
 
-def count_items(statistics: dict[str, Statistic]) -> int:
-    return len(next(iter(statistics.values())).counts)
-
-
 def resampled_sums(statistics: dict[str, Statistic], seed: int, groups: Groups | None) -> dict[str, np.ndarray]:
     """Each statistic's counts, summed over each of RESAMPLES draws. A seed gives every system the same draws."""
     # With all the counts side by side, one matrix product sums a draw for every metric.
     counts = np.concatenate([statistic.counts for statistic in statistics.values()], axis=1)
-    rows = []
-    for batch in times_drawn(group_numbers(groups, len(counts)), RESAMPLES, seed):
-        rows += [times @ counts for times in batch]
-    all_sums = np.array(rows)
+    batches = times_drawn(group_numbers(groups, len(counts)), RESAMPLES, seed)
+    sums = np.array([times @ counts for times in chain.from_iterable(batches)])
 
     # Each statistic takes its own columns.
-    sums = {}
-    start = 0
-    for name, statistic in statistics.items():
-        stop = start + statistic.counts.shape[1]
-        sums[name] = all_sums[:, start:stop]
-        start = stop
-    return sums
+    ends = np.cumsum([statistic.counts.shape[1] for statistic in statistics.values()])
+    return dict(zip(statistics, np.hsplit(sums, ends[:-1]), strict=True))
 
 
 def resampled(statistics: dict[str, Statistic], seed: int, groups: Groups | None = None) -> dict[str, np.ndarray]:
@@ -285,7 +280,7 @@ def interval_of(estimate: float, draws: np.ndarray, numbers: np.ndarray) -> tupl
 
 def intervals(scores: Scores, seed: int = 0, groups: Groups | None = None) -> dict[str, tuple[float, float]]:
     """The 95% bootstrap interval of each corpus score. CIDEr-D keeps the whole set's word weights."""
-    numbers = group_numbers(groups, count_items(scores.statistics))
+    numbers = group_numbers(groups, scores.count)
     result = {}
     for name, draws in resampled(scores.statistics, seed, groups).items():
         low, high = interval_of(scores.corpus[name], draws, numbers)
@@ -312,9 +307,8 @@ def mean_interval(
 
 def p_value(differences: np.ndarray) -> float:
     """Twice the share of the resampled differences that lie on the rarer side of 0."""
-    at_most_zero = int((differences <= 0).sum())
-    at_least_zero = int((differences >= 0).sum())
-    tail = (min(at_most_zero, at_least_zero) + 1) / (len(differences) + 1)  # the 1s keep a finite sample from giving 0
+    rarer = int(min((differences <= 0).sum(), (differences >= 0).sum()))
+    tail = (rarer + 1) / (len(differences) + 1)  # the 1s keep a finite sample from giving 0
     return min(2 * tail, 1)
 
 
@@ -331,9 +325,9 @@ def lead(statistic: Statistic, a_sums: np.ndarray, b_sums: np.ndarray) -> np.nda
 
 def compare(a: Scores, b: Scores, seed: int = 0, groups: Groups | None = None) -> dict[str, Comparison]:
     """For two systems scored on the same items in the same order: a - b, its 95% interval and a two-sided p-value."""
-    if a.corpus.keys() != b.corpus.keys() or count_items(a.statistics) != count_items(b.statistics):
+    if a.corpus.keys() != b.corpus.keys() or a.count != b.count:
         raise ValueError("a paired comparison needs both systems scored on the same items with the same metrics")
-    numbers = group_numbers(groups, count_items(a.statistics))
+    numbers = group_numbers(groups, a.count)
     student = student_for(numbers)
 
     # The same seed draws the same items for both, which is what makes the comparison paired.
