@@ -15,7 +15,7 @@ import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -69,6 +69,11 @@ class Word(NamedTuple):
     denied: bool
 
 
+def joined(words: Sequence[Word]) -> str:
+    """The words as one string."""
+    return " ".join([word.text for word in words])
+
+
 def denied_places(sentence: str) -> set[int]:
     """The places of the characters that the cues deny, in a sentence in lower case."""
     places: set[int] = set()
@@ -107,6 +112,7 @@ class LabelledText(NamedTuple):
 
     words: list[Word]
     phrases: frozenset[str]  # phrases_of(words)
+    closing: str  # the words of its last sentence
     subtype: str
     patient: int  # patients are numbered from 0
 
@@ -138,7 +144,8 @@ def labelled_texts(
     examples = []
     for row, (subtype, caption, patient) in enumerate(sorted(zip(subtypes, captions, ids, strict=True))):
         number = numbers.setdefault(patient or row, len(numbers))
-        examples.append(LabelledText(words[caption], phrases[caption], str(subtype), number))
+        closing = joined([word for word in words[caption] if word.sentence == words[caption][-1].sentence])
+        examples.append(LabelledText(words[caption], phrases[caption], closing, str(subtype), number))
     return examples
 
 
@@ -148,11 +155,9 @@ def may_be_kept(uses: Iterable[tuple[int, Iterable[str]]]) -> set[str]:
     for patient, phrases in uses:
         phrases_by_patient[patient].update(phrases)
 
-    patients: Counter[str] = Counter()
-    for used in phrases_by_patient.values():
-        patients.update(used)
+    patients = Counter(chain.from_iterable(phrases_by_patient.values()))
     shared = [phrase for phrase, count in patients.items() if count >= MIN_PATIENTS]
-    return {phrase for phrase in shared if not any(character.isdigit() for character in phrase)}
+    return {phrase for phrase in shared if not any(map(str.isdigit, phrase))}
 
 
 def indicators(rows: Sequence[Iterable[str]], columns: Sequence[str]) -> np.ndarray:
@@ -231,11 +236,6 @@ class Candidate(NamedTuple):
         return self.prior + sum(weights.get(feature, 0) for feature in sorted(self.context | self.standing))
 
 
-def joined(words: Sequence[Word]) -> str:
-    """The words as one string."""
-    return " ".join([word.text for word in words])
-
-
 def checksum(sentence: str) -> str:
     """A number by which to know the sentence again, and from which it cannot be rebuilt."""
     return str(zlib.crc32(sentence.encode()) % CHECKSUMS)
@@ -295,14 +295,6 @@ def conclusion(mentions: list[Mention], words: list[Word]) -> Mention:
     return last
 
 
-def context_of(mention: Mention, words: list[Word]) -> set[str]:
-    """The words near the mention in its sentence, marked by their side."""
-    before = words[max(0, mention.start - WINDOW) : mention.start]
-    after = words[mention.stop : mention.stop + WINDOW]
-    context = {f"before:{word.text}" for word in before if word.sentence == words[mention.start].sentence}
-    return context | {f"after:{word.text}" for word in after if word.sentence == words[mention.stop - 1].sentence}
-
-
 def candidates_of(names: Names, words: list[Word]) -> list[Candidate]:
     """The caption's mentions, ready to be scored."""
     mentions = find_mentions(names, words)
@@ -313,13 +305,19 @@ def candidates_of(names: Names, words: list[Word]) -> list[Candidate]:
 
     candidates = []
     for mention in mentions:
-        context = context_of(mention, words)
-        rivals = named - {mention.subtype}
-        standing = {f"subtype:{mention.subtype}|rival:{rival}" for rival in rivals}
+        # Its context is the words near it in its sentence, marked by their side.
+        start, stop, subtype = mention
+        before = words[max(0, start - WINDOW) : start]
+        after = words[stop : stop + WINDOW]
+        context = {f"before:{word.text}" for word in before if word.sentence == words[start].sentence}
+        context |= {f"after:{word.text}" for word in after if word.sentence == words[stop - 1].sentence}
+
+        rivals = named - {subtype}
+        standing = {f"subtype:{subtype}|rival:{rival}" for rival in rivals}
 
         # A name may be an everyday word, such as "normal". That does not count where it is a whole sentence.
         if context:
-            standing.add(f"subtype:{mention.subtype}")
+            standing.add(f"subtype:{subtype}")
         if rivals and mention == mentions[0]:
             standing.add("place:first")
         if rivals and mention == mentions[-1]:
@@ -336,28 +334,6 @@ def named_subtype(names: Names, words: list[Word]) -> str | None:
         return None
     best = max(accepted, key=lambda candidate: (candidate.prior, candidate.mention.start))
     return best.mention.subtype
-
-
-def closing_of(example: LabelledText) -> str:
-    """The words of the last sentence."""
-    return joined([word for word in example.words if word.sentence == example.words[-1].sentence])
-
-
-def learn_aliases(examples: Sequence[LabelledText]) -> dict[str, str]:
-    """Sentence -> subtype, for each sentence that ends at least half of a subtype's captions and few of the others'."""
-    closings_of: dict[str, Counter[str]] = defaultdict(Counter)
-    everywhere: Counter[str] = Counter()
-    for example in examples:
-        closing = closing_of(example)
-        closings_of[example.subtype][closing] += 1
-        everywhere[closing] += 1
-
-    aliases = {}
-    for subtype, closings in closings_of.items():
-        closing = majority(closings)
-        if closing and closings[closing] >= closings.total() / 2 and closings[closing] > everywhere[closing] / 2:
-            aliases[closing] = subtype
-    return aliases
 
 
 def learn_weights(names: Names, examples: Sequence[LabelledText]) -> dict[str, float]:
@@ -386,25 +362,24 @@ def learn_weights(names: Names, examples: Sequence[LabelledText]) -> dict[str, f
     return {feature: weight for feature, weight in zip(columns, weights[:, 0].tolist(), strict=True) if weight}
 
 
-def unused_labels(examples: Sequence[LabelledText], labels: dict[str, str]) -> set[str]:
-    """The subtypes whose label is in fewer than half of their captions."""
-    uses = defaultdict(list)
-    for example in examples:
-        uses[example.subtype].append(f" {labels[example.subtype]} " in f" {joined(example.words)} ")
-    return {subtype for subtype, used in uses.items() if sum(used) < len(used) / 2}
-
-
 def learn_names(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> Names:
     """What the captions call each subtype, and when a mention counts."""
     labels = {subtype: " ".join(words_of(subtype)) for subtype in subtypes}
-    unused = unused_labels(examples, labels)
     names = Names(phrases={}, checksums={}, weights={})
+    sizes = Counter(example.subtype for example in examples)
 
-    # Where the captions do not use a label, as with a code, their usual last sentence is a name too.
+    # Find the subtypes whose label is in fewer than half of their captions, as a code is.
+    using = Counter(one.subtype for one in examples if f" {labels[one.subtype]} " in f" {joined(one.words)} ")
+    unused = [subtype for subtype, size in sizes.items() if using[subtype] < size / 2]
+
+    # For those, a sentence that ends at least half of their captions, and few of the others', is a name too.
     # It is kept as text only if it is short and many patients share it.
-    kept = may_be_kept((example.patient, [closing_of(example)]) for example in examples)
-    for alias, subtype in learn_aliases(examples).items():
-        if subtype not in unused:
+    kept = may_be_kept((example.patient, [example.closing]) for example in examples)
+    everywhere = Counter(example.closing for example in examples)
+    for subtype in unused:
+        closings = Counter(example.closing for example in examples if example.subtype == subtype)
+        alias = majority(closings)
+        if not alias or closings[alias] < sizes[subtype] / 2 or closings[alias] <= everywhere[alias] / 2:
             continue
         if alias in kept and len(alias.split()) <= LONGEST_ALIAS:
             names["phrases"][alias] = subtype
@@ -412,7 +387,6 @@ def learn_names(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> Na
             names["checksums"][checksum(alias)] = subtype
 
     # A label is a name. If two have the same words, the commoner subtype comes later and so keeps them.
-    sizes = Counter(example.subtype for example in examples)
     for subtype in sorted(subtypes, key=lambda subtype: (sizes[subtype], subtype)):
         is_code = subtype in unused and subtype.isascii() and len(subtype) <= LONGEST_CODE
         if labels[subtype] and not is_code:
@@ -456,7 +430,7 @@ class TermRow(NamedTuple):
 
 def affirmed(words: list[Word]) -> str:
     """The text without its denied words."""
-    return " ".join(word.text for word in words if not word.denied)
+    return joined([word for word in words if not word.denied])
 
 
 def best_subtype(terms: Terms, names: Names, words: list[Word]) -> str | None:
@@ -549,18 +523,15 @@ def learn_keys(examples: Sequence[LabelledText], names: Names, names_only: bool)
     return keys
 
 
-def names_own_subtype(names: Names, example: LabelledText) -> bool:
-    """Whether the caption names its subtype outright."""
-    return any(mention.subtype == example.subtype for mention in find_mentions(names, example.words))
-
-
 def learn_terms(examples: Sequence[LabelledText], names: Names) -> Terms:
     """The classifier, learned from the captions and from the names themselves."""
     rows = [TermRow(phrases_of(parse(phrase)), subtype, NAME_COST) for phrase, subtype in names["phrases"].items()]
 
     # In a table whose captions name their subtypes, the rest of a caption is description, and must not count.
     # In any other, each term is a row too: it must point to its subtype without the terms that it usually comes with.
-    naming = sum(names_own_subtype(names, example) for example in examples)
+    naming = 0
+    for example in examples:
+        naming += any(mention.subtype == example.subtype for mention in find_mentions(names, example.words))
     names_only = naming >= NAMING_SHARE * len(examples)
     if not names_only:
         rows += [TermRow(frozenset([term]), subtype, TERM_COST) for term, subtype in telling_terms(examples)]
@@ -607,16 +578,6 @@ def read(rule: Rule, words: list[Word]) -> str | None:
     return named_subtype(rule["names"], words) or suggested_subtype(rule["terms"], rule["names"], words)
 
 
-def cross_validate(examples: Sequence[LabelledText], subtypes: Sequence[str]) -> float:
-    """The share of the examples that are read rightly by a rule that has not seen their patient."""
-    right = 0
-    for fold in range(FOLDS):
-        rule = fit_rule([example for example in examples if example.patient % FOLDS != fold], subtypes)
-        held_out = [example for example in examples if example.patient % FOLDS == fold]
-        right += sum(read(rule, example.words) == example.subtype for example in held_out)
-    return right / max(len(examples), 1)
-
-
 def learn_rule(captions: Sequence[str], subtypes: Sequence[str], patients: Sequence[str | None] | None = None) -> Rule:
     """The rule that reads a caption's subtype, in plain values. The order of the rows does not matter.
 
@@ -624,7 +585,14 @@ def learn_rule(captions: Sequence[str], subtypes: Sequence[str], patients: Seque
     """
     examples = labelled_texts(captions, subtypes, patients)
     known = sorted({example.subtype for example in examples})
-    return {**fit_rule(examples, known), "accuracy": cross_validate(examples, known)}
+
+    # Its accuracy is that of rules that have not seen the patient.
+    right = 0
+    for fold in range(FOLDS):
+        rule = fit_rule([example for example in examples if example.patient % FOLDS != fold], known)
+        held_out = [example for example in examples if example.patient % FOLDS == fold]
+        right += sum(read(rule, example.words) == example.subtype for example in held_out)
+    return {**fit_rule(examples, known), "accuracy": right / max(len(examples), 1)}
 
 
 def stated(rule: Rule, caption: str) -> str | None:
@@ -649,12 +617,8 @@ def last_wording(wordings: dict[str, str], caption: str) -> str | None:
     """Format 1: the subtype of the wording that ends last in the caption (the longest of those), if any."""
     # With a space on each side, only whole words match.
     text = f" {' '.join(words_of(caption))} "
-    ends = {}
-    for phrase in wordings:
-        start = text.rfind(f" {phrase} ")
-        if start >= 0:
-            ends[phrase] = start + len(phrase)
-    if not ends:
+    found = [phrase for phrase in wordings if f" {phrase} " in text]
+    if not found:
         return None
-    last = max(ends, key=lambda phrase: (ends[phrase], len(phrase)))
+    last = max(found, key=lambda phrase: (text.rfind(f" {phrase} ") + len(phrase), len(phrase)))
     return wordings[last]
