@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .bags import Bag, Patch, TiledSlide, Tiles, patch_zoom, wrong_kind
+from .bags import Bag, PatchBatch, TiledSlide, Tiles, patch_zoom, wrong_kind
 from .discovery.walk import largest_lone_patch
 from .errors import InputError
 from .features import check_features, check_finite, check_width
@@ -31,7 +31,7 @@ class MemoryPatches(Tiles):
     size: int
     zoom: float = 1.0
 
-    def dimensions(self) -> list[tuple[int, int] | None]:
+    def dimensions(self) -> list[tuple[int, int] | str]:
         count, height, width, _ = self.pixels.shape
         return [(width, height)] * count
 
@@ -62,8 +62,8 @@ class MemoryFeatures(Bag):
     def __len__(self) -> int:
         return len(self.features)
 
-    def read(self, patches: list[int]) -> list[Patch]:
-        return list(self.features[patches])
+    def read(self, patches: list[int]) -> PatchBatch:
+        return self.features[patches]
 
 
 def memory_bag(value: object, id: str, size: int, mpp: float, input_mpp: float | None, features: int = 0) -> Bag:
@@ -83,7 +83,8 @@ def memory_bag(value: object, id: str, size: int, mpp: float, input_mpp: float |
         image = _copy_image(value, id)
     else:
         array = _to_array(value, id)
-        if _looks_like_features(array):
+        is_table = array.ndim == 2 or (array.ndim == 3 and len(array) == 1)
+        if is_table and array.dtype.kind == "f":
             given = f"features ({_describe(array)})"
             raise InputError(f"{wrong_kind(id, given, features)}, or if these are pixels, {TO_UINT8}")
         _check_pixels(array, id)
@@ -136,7 +137,8 @@ def _feature_bag(value: object, id: str, width: int) -> MemoryFeatures:
     if isinstance(value, Image.Image):
         raise InputError(wrong_kind(id, "an image", width))
     array = _to_array(value, id)
-    if _looks_like_pixels(array, width):
+    has_channels = array.ndim > 2 and array.shape[-1] in CHANNELS
+    if array.ndim > 1 and array.shape[-1] != width and (has_channels or array.dtype == np.uint8):
         raise InputError(wrong_kind(id, f"pixels ({_describe(array)})", width))
     check_features(array, id)
     check_width(array.shape[-1], width, id)
@@ -145,20 +147,6 @@ def _feature_bag(value: object, id: str, width: int) -> MemoryFeatures:
         rows = np.asarray(array, np.float32).reshape(-1, width)
     check_finite(rows, np.arange(len(rows)), id)
     return MemoryFeatures(id, rows)
-
-
-def _looks_like_features(array: np.ndarray) -> bool:
-    """Whether an array that a pixel model got is floats of shape [N, width] or [1, N, width]."""
-    is_table = array.ndim == 2 or (array.ndim == 3 and len(array) == 1)
-    return is_table and array.dtype.kind == "f"
-
-
-def _looks_like_pixels(array: np.ndarray, width: int) -> bool:
-    """Whether an array that a model of features `width` wide got is a picture, or several."""
-    if array.ndim < 2 or array.shape[-1] == width:
-        return False
-    has_channels = array.ndim > 2 and array.shape[-1] in CHANNELS
-    return has_channels or array.dtype == np.uint8
 
 
 def _check_pixels(array: np.ndarray, id: str) -> None:

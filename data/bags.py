@@ -5,15 +5,16 @@ sampling.py chooses which. For a new input format, subclass `Bag` and return it 
 """
 
 import os
-from bisect import bisect, bisect_left
+from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, chain, groupby
 from pathlib import Path
-from typing import NamedTuple
+from statistics import mode
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -36,7 +37,9 @@ from .scans import open_scan
 from .tiling import SAME_SCALE, SLIDE_SUFFIXES, Slide
 
 Patch = np.ndarray | str  # pixels [S, S, 3], features [width] or [views, width], or why it cannot be read
-Reader = Callable[[list[int]], list[Patch] | np.ndarray]  # features that are all readable may come as one array
+PatchBatch = list[Patch] | np.ndarray  # features that are all readable may come as one array
+Reader = Callable[[list[int]], PatchBatch]
+T = TypeVar("T")
 
 DEFAULT_SIZE = 300  # pixels; PatchGastricADC22's patches
 PICTURE_SIDE = 224  # pixels of a patch that is only shown
@@ -44,6 +47,13 @@ CHECKED_ROWS = 4096  # of a feature file, at a time
 MAP_SIDE = 1000  # pixels on the longer side of a feature file's overview
 OVERVIEW_SIDE = 600  # pixels, for each slide in a case's overview
 OVERVIEW_MARGIN = 30  # beside each, and above it for its name
+
+
+def _lazy(compute: Callable[[Any], T]) -> cached_property[T]:
+    """A cached_property without Python 3.11's one lock for all instances, for which threads would queue."""
+    attribute = cached_property(compute)
+    attribute.lock = nullcontext()  # type: ignore[attr-defined]
+    return attribute
 
 
 class Grid(NamedTuple):
@@ -64,7 +74,7 @@ class Bag:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def read(self, patches: list[int]) -> list[Patch]:
+    def read(self, patches: list[int]) -> PatchBatch:
         """The patches with these numbers, which come in ascending order."""
         raise NotImplementedError
 
@@ -73,7 +83,7 @@ class Bag:
         """`read`, for many calls in a row: a bag may keep its file open meanwhile."""
         yield self.read
 
-    def pictures(self, patches: list[int]) -> list[Patch]:
+    def pictures(self, patches: list[int]) -> PatchBatch:
         """`read`, but where it can, a bag of features gives the pixels that they were made from."""
         return self.read(patches)
 
@@ -165,8 +175,8 @@ def pixels_of(bag: Bag, patches: list[int]) -> dict[int, np.ndarray]:
     return shown
 
 
-def _attempt(read: Callable[..., np.ndarray], *arguments: object) -> Patch:
-    """The patch that `read(*arguments)` gives, or why it cannot be read."""
+def _attempt(read: Callable[..., T], *arguments: object) -> T | str:
+    """What `read(*arguments)` gives, or why it cannot be read."""
     try:
         return read(*arguments)
     except INPUT_ERRORS as error:
@@ -198,35 +208,29 @@ class Tiles(Bag):
 
     size: int  # the side of the model's patches, in pixels
     zoom: float  # the tiles' microns per pixel over the model's
-    _parts: list[TilePart] | None = None
 
-    def dimensions(self) -> list[tuple[int, int] | None]:
-        """Each tile's width and height, or None if it cannot be read."""
+    def dimensions(self) -> list[tuple[int, int] | str]:
+        """Each tile's width and height, or why it cannot be read."""
         raise NotImplementedError
 
     def picture(self, tile: int) -> Image.Image:
         raise NotImplementedError
 
-    @property
+    @_lazy
     def parts(self) -> list[TilePart]:
-        """One for each patch. The tiles are measured once."""
-        if self._parts is None:
-            dimensions = self.dimensions()
-            counts = Counter(one for one in dimensions if one)
+        """One for each patch."""
+        dimensions = self.dimensions()
+        readable = [one for one in dimensions if not isinstance(one, str)]
+        boxes: dict[object, int] = {one: len(patch_boxes(one, self.size, self.zoom)) for one in set(readable)}
 
-            # A tile that cannot be read is a loss of as many patches as the usual one has.
-            usual = max(counts, key=counts.__getitem__, default=(1, 1))
-            boxes = {one: len(patch_boxes(one, self.size, self.zoom)) for one in {*counts, usual}}
-            parts = []
-            for tile, own in enumerate(dimensions):
-                parts += [TilePart(tile, box) for box in range(boxes[own or usual])]
-            self._parts = parts
-        return self._parts
+        # A tile that cannot be read is a loss of as many patches as the usual one has.
+        usual = len(patch_boxes(mode(readable or [(1, 1)]), self.size, self.zoom))
+        return [TilePart(tile, box) for tile, own in enumerate(dimensions) for box in range(boxes.get(own, usual))]
 
     def __len__(self) -> int:
         return len(self.parts)
 
-    def read(self, patches: list[int]) -> list[Patch]:
+    def read(self, patches: list[int]) -> PatchBatch:
         picture = lru_cache(1)(self.picture)  # a tile's patches come in a row
 
         def cut(part: TilePart) -> np.ndarray:
@@ -246,19 +250,13 @@ class PatchFiles(Tiles):
     size: int
     zoom: float = 1.0
 
-    def dimensions(self) -> list[tuple[int, int] | None]:
-        found: list[tuple[int, int] | None] = []
-        for path in self.paths:
-            try:
-                found.append(image_size(path))
-            except INPUT_ERRORS:  # reading it says why
-                found.append(None)
-        return found
+    def dimensions(self) -> list[tuple[int, int] | str]:
+        return [_attempt(image_size, path) for path in self.paths]
 
     def picture(self, tile: int) -> Image.Image:
         return open_image(self.paths[tile])
 
-    @cached_property
+    @_lazy
     def _folder(self) -> str:
         return os.path.commonpath([os.path.abspath(os.path.dirname(path)) for path in self.paths])
 
@@ -273,34 +271,26 @@ class TiledSlide(Bag):
     """A whole slide, cut into a grid of patches of which those with tissue count. A subclass says how to open it."""
 
     fallback_mpp: float | None  # the slide's microns per pixel, where it records none
-    _places: np.ndarray | None = None
     _warnings: list[str] | None = None  # known once the overview has been read
     _notes: Sequence[str] = ()
 
     def open(self) -> Slide:
         raise NotImplementedError
 
-    # Python 3.11's cached_property has one lock for all instances, so threads would search their slides in turn.
-    @property
+    @_lazy
     def places(self) -> np.ndarray:
-        """[n, 2]: level-0 x and y of each patch of tissue. It is searched for once."""
-        if self._places is None:
-            with self.open() as slide:
-                places = slide.tissue()
-                self._check(slide)
-            self._places = places
-        return self._places
-
-    @places.setter
-    def places(self, places: np.ndarray) -> None:
-        self._places = places
+        """[n, 2]: level-0 x and y of each patch of tissue. Setting it spares the search."""
+        with self.open() as slide:
+            places = slide.tissue()
+            self._check(slide)
+        return places
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def read(self, patches: list[int]) -> list[Patch]:
+    def read(self, patches: list[int]) -> PatchBatch:
         with self.reader() as read:
-            return list(read(patches))
+            return read(patches)
 
     @contextmanager
     def reader(self) -> Iterator[Reader]:
@@ -386,23 +376,19 @@ class FeatureFile(Bag):
         check_width(header.width, self.width or header.width, self.path)
         return header.patches
 
-    def read(self, patches: list[int]) -> list[Patch]:
-        return list(read_features(self.path, np.array(patches)))
+    def read(self, patches: list[int]) -> PatchBatch:
+        return read_features(self.path, np.array(patches))
 
     def check(self) -> None:
         """Raise if any row cannot be read."""
-        rows = np.arange(len(self))
-        for start in range(0, len(rows), CHECKED_ROWS):
-            read_features(self.path, rows[start : start + CHECKED_ROWS])
-
-    @contextmanager
-    def reader(self) -> Iterator[Reader]:
-        yield lambda patches: read_features(self.path, np.array(patches))
+        rows = list(range(len(self)))
+        for start in rows[::CHECKED_ROWS]:
+            self.read(rows[start : start + CHECKED_ROWS])
 
     def file_of(self, patch: int) -> str:
         return os.path.basename(self.path)
 
-    @cached_property
+    @_lazy
     def header(self) -> Header:
         return read_header(self.path)
 
@@ -416,12 +402,11 @@ class FeatureFile(Bag):
         return list(self.header.warnings)
 
     def notes(self) -> list[str]:
-        header = self.header
-        if header.in_microns and not self._level0_mpp:
+        if self.header.in_microns and not self._level0_mpp:
             return ["its coords are in microns, so it has no places in pixels; give the slide's --mpp"]
-        return list(header.notes)
+        return list(self.header.notes)
 
-    @cached_property
+    @_lazy
     def _scan(self) -> _ScanAtHand | None:
         """The slide file that extract.py read, or one of this file's name beside it, if it is the same size."""
         header = self.header
@@ -462,7 +447,7 @@ class FeatureFile(Bag):
         slide.places = grid.places
         return slide
 
-    def pictures(self, patches: list[int]) -> list[Patch]:
+    def pictures(self, patches: list[int]) -> PatchBatch:
         return (self._slide() or self).read(patches)
 
     def overview(self, patches: Sequence[int]) -> tuple[Image.Image, np.ndarray] | None:
@@ -487,10 +472,15 @@ class FeatureFile(Bag):
 # The slides of a case
 
 
-class _Contents(NamedTuple):
-    slides: list[Bag]  # those that can be read
-    firsts: list[int]  # the number of each one's first patch, and then the total
-    left_out: list[str]  # why, for each of the others
+def _read_through(readers: Sequence[Reader], firsts: Sequence[int], patches: Iterable[int]) -> PatchBatch:
+    """Some patches of bags that are laid end to end, where the bag of readers[i] starts at the number firsts[i]."""
+    pieces: list[Any] = []
+    for following, own in groupby(patches, partial(bisect, firsts)):
+        first = firsts[following - 1]
+        pieces.append(readers[following - 1]([patch - first for patch in own]))
+    if pieces and all(isinstance(piece, np.ndarray) for piece in pieces):
+        return np.concatenate(pieces)
+    return list(chain(*pieces))
 
 
 @dataclass
@@ -502,71 +492,56 @@ class CaseBag(Bag):
 
     def __post_init__(self) -> None:
         self.has_pixels = self.slides[0].has_pixels
-        self._counted: _Contents | None = None
 
-    @property
-    def _contents(self) -> _Contents:
-        """They are counted once. Python 3.11's cached_property would let only one case at a time be counted."""
-        if self._counted is None:
-            self._counted = self._count()
-        return self._counted
-
-    def _count(self) -> _Contents:
-        readable = []
-        counts = []
-        left_out = []
+    @_lazy
+    def _counts(self) -> list[int | str]:
+        """Each slide's number of patches, or why it cannot be read."""
+        counts: list[int | str] = []
         for slide in self.slides:
             try:
                 if isinstance(slide, FeatureFile) and len(self.slides) > 1:
                     slide.check()  # NaN that was met later would fail the whole case
                 counts.append(len(slide))
-                readable.append(slide)
             except ImportError:  # a missing package is no fault of this one slide
                 raise
             except INPUT_ERRORS as error:
-                left_out.append(f"slide {slide.id}: {error}")
-        if not readable:
-            raise InputError(left_out[0])
-        return _Contents(readable, list(accumulate(counts, initial=0)), left_out)
+                counts.append(f"slide {slide.id}: {error}")
+        if all(isinstance(count, str) for count in counts):
+            raise InputError(counts[0])
+        return counts
 
-    @property
+    @_lazy
     def readable(self) -> list[Bag]:
-        return self._contents.slides
+        return [slide for slide, count in zip(self.slides, self._counts, strict=True) if isinstance(count, int)]
+
+    @_lazy
+    def _firsts(self) -> list[int]:
+        """The number of each readable slide's first patch, and then the total."""
+        return list(accumulate((count for count in self._counts if isinstance(count, int)), initial=0))
 
     @property
     def left_out(self) -> list[str]:
-        return self._contents.left_out
+        return [why for why in self._counts if isinstance(why, str)]
 
     def __len__(self) -> int:
-        return self._contents.firsts[-1]
+        return self._firsts[-1]
 
     def locate(self, patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each of these patches: the index of its slide in `readable`, and its number in that slide."""
-        firsts = np.array(self._contents.firsts)
+        firsts = np.array(self._firsts)
         slides = np.searchsorted(firsts, patches, side="right") - 1
         return slides, patches - firsts[slides]
 
     def slide_of(self, patch: int) -> tuple[Bag, int]:
         """A patch's slide, and its number there."""
-        slides, numbers = self.locate(np.array([patch]))
-        return self.readable[slides[0]], int(numbers[0])
+        index = bisect(self._firsts, patch) - 1
+        return self.readable[index], int(patch) - self._firsts[index]
 
-    def _by_slide(self, patches: list[int]) -> Iterator[tuple[int, list[int]]]:
-        """Each slide that has some of these ascending patches: its index, and their numbers in it."""
-        firsts = self._contents.firsts
-        for index, first in enumerate(firsts[:-1]):
-            own = patches[bisect_left(patches, first) : bisect_left(patches, firsts[index + 1])]
-            if own:
-                yield index, [patch - first for patch in own]
+    def read(self, patches: list[int]) -> PatchBatch:
+        return _read_through([slide.read for slide in self.readable], self._firsts, patches)
 
-    def read(self, patches: list[int]) -> list[Patch]:
-        read: list[Patch] = []
-        for index, numbers in self._by_slide(patches):
-            read += self.readable[index].read(numbers)
-        return read
-
-    def pictures(self, patches: list[int]) -> list[Patch]:
-        return [one for index, numbers in self._by_slide(patches) for one in self.readable[index].pictures(numbers)]
+    def pictures(self, patches: list[int]) -> PatchBatch:
+        return _read_through([slide.pictures for slide in self.readable], self._firsts, patches)
 
     def assumed_mpp(self) -> float | None:
         return next(filter(None, (slide.assumed_mpp() for slide in self.slides)), None)
@@ -575,15 +550,7 @@ class CaseBag(Bag):
     def reader(self) -> Iterator[Reader]:
         with ExitStack() as open_slides:
             readers = [open_slides.enter_context(slide.reader()) for slide in self.readable]
-
-            def read(patches: list[int]) -> list[Patch] | np.ndarray:
-                pieces = [readers[index](numbers) for index, numbers in self._by_slide(patches)]
-                arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
-                if len(arrays) == len(pieces):
-                    return np.concatenate(arrays)
-                return [patch for piece in pieces for patch in piece]
-
-            yield read
+            yield partial(_read_through, readers, self._firsts)
 
     def file_of(self, patch: int) -> str | None:
         slide, number = self.slide_of(patch)
@@ -654,12 +621,12 @@ class Cached(Bag):
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def read(self, patches: list[int]) -> list[Patch]:
+    def read(self, patches: list[int]) -> PatchBatch:
         rows = self.rows([self.first_row + i for i in patches])
         broken = np.isnan(rows[:, 0, 0])
         return [self._why_unreadable(i) if bad else row for i, row, bad in zip(patches, rows, broken, strict=True)]
 
-    def pictures(self, patches: list[int]) -> list[Patch]:
+    def pictures(self, patches: list[int]) -> PatchBatch:
         return self.pixels.read(patches)
 
     def grid(self) -> Grid | None:
@@ -684,13 +651,7 @@ def read_rows(bags: Sequence[Bag], firsts: Sequence[int], size: int, rows: range
 
     Returns their pixels [len(rows), size, size, 3], and a mask of the unreadable ones, which are black.
     """
-    first_bag = bisect(firsts, rows[0]) - 1
-    last_bag = bisect(firsts, rows[-1]) - 1
-    patches: list[Patch] = []
-    for i in range(first_bag, last_bag + 1):
-        numbers = [row - firsts[i] for row in rows if firsts[i] <= row < firsts[i + 1]]
-        patches += bags[i].read(numbers)
-
+    patches = _read_through([bag.read for bag in bags], firsts, rows)
     black = np.zeros((size, size, 3), np.uint8)
     pixels = np.stack([black if isinstance(patch, str) else patch for patch in patches])
     unreadable = np.array([isinstance(patch, str) for patch in patches])

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import multimode
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -161,8 +162,9 @@ def _plain_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Arrays]:
-    """Open a feature file and check the shape and type of its features."""
+def _opened(path: Path | str) -> Iterator[_Arrays]:
+    """Open a feature file and check the shape and type of its features. The block has `_plain_errors`."""
+    path = Path(path)
     with ExitStack() as open_files:
         with _plain_errors(path):
             content = _load(path, open_files)
@@ -175,28 +177,24 @@ def _opened(path: Path) -> Iterator[_Arrays]:
             found = ", ".join(keys[:5]) if features is None else type(features).__name__
             raise NoBag(f"{path}: no array named 'features' (found: {found}); extract the patch features first")
         check_features(features, path)
-        yield _Arrays(features, coords, content)
+        with _plain_errors(path):
+            yield _Arrays(features, coords, content)
 
 
 def feature_shape(path: Path | str) -> tuple[int, int]:
     """The number of patches and the width of their features."""
-    with _opened(Path(path)) as arrays:
-        count, width = arrays.features.shape[-2:]
-        return int(count), int(width)
+    with _opened(path) as arrays:
+        return tuple(arrays.features.shape[-2:])
 
 
 def read_header(path: Path | str) -> Header:
-    path = Path(path)
-    with _opened(path) as arrays, _plain_errors(path):
+    with _opened(path) as arrays:
         count, width = arrays.features.shape[-2:]
         # STAMP's attributes are the file's, and TRIDENT's are its datasets'.
-        attributes: dict[str, Any] = {}
+        said: dict[str, Any] = {}
         for part in (arrays.content, arrays.coords, arrays.features):
-            attributes.update(getattr(part, "attrs", {}))
-    said = {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value
-        for name, value in attributes.items()
-    }
+            for key, value in getattr(part, "attrs", {}).items():
+                said[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def number(*names: str) -> float | None:
         """The first that is a positive number. TRIDENT writes "None" for what it lacks."""
@@ -223,8 +221,8 @@ def read_header(path: Path | str) -> Header:
         config=ours.get("encoder_config"),
     )
     return Header(
-        int(count),
-        int(width),
+        count,
+        width,
         encoding,
         in_microns,
         span,
@@ -275,8 +273,7 @@ def write_features(file: IO[bytes], name: str, header: Header, rows: IO[bytes], 
 
 def read_features(path: Path | str, rows: np.ndarray) -> np.ndarray:
     """float32 [len(rows), width]. `rows` is sorted and unique, and only those are read."""
-    path = Path(path)
-    with _opened(path) as arrays, _plain_errors(path):
+    with _opened(path) as arrays:
         features = arrays.features
         in_one_run = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)  # h5py is slow with a long list
         index = slice(rows[0], rows[-1] + 1) if in_one_run else rows
@@ -291,13 +288,11 @@ def read_features(path: Path | str, rows: np.ndarray) -> np.ndarray:
 
 def read_coords(path: Path | str) -> np.ndarray | None:
     """[n, 2], each patch's x and y on the slide in the file's own unit, where the file has them."""
-    path = Path(path)
     with _opened(path) as arrays:
         if arrays.coords is None:
             return None
         count = arrays.features.shape[-2]
-        with _plain_errors(path):
-            places = np.asarray(arrays.coords).astype(np.float64)
+        places = np.asarray(arrays.coords).astype(np.float64)
     if places.shape not in ((count, 2), (1, count, 2)):
         raise InputError(f"{path}: coords of shape {list(places.shape)} beside {count} patches; extract it again")
     return places.reshape(count, 2)
@@ -313,7 +308,4 @@ def usual_step(places: np.ndarray) -> int:
         in_lines = places[np.lexsort((places[:, along], places[:, across]))]
         moves = np.diff(in_lines, axis=0)
         steps += moves[(moves[:, across] == 0) & (moves[:, along] > 0), along].tolist()
-    if not steps:  # no two patches are in line
-        return LONE_PATCH_SPAN
-    sizes, counts = np.unique(steps, return_counts=True)
-    return int(sizes[counts.argmax()])
+    return int(min(multimode(steps), default=LONE_PATCH_SPAN))  # there are none if no two patches are in line

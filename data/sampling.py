@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .bags import Bag, Patch
+from .bags import Bag, PatchBatch
 from .errors import InputError
 
 ORIENTATIONS = 8  # four quarter turns, each mirrored or not
@@ -100,7 +100,7 @@ def sample(bag: Bag, plan: Plan, *seed: int, mapper: Callable[..., Iterable] = m
     raise _nothing_to_read(bag, unreadable)
 
 
-def _read(bag: Bag, patches: list[int], mapper: Callable[..., Iterable]) -> list[Patch]:
+def _read(bag: Bag, patches: list[int], mapper: Callable[..., Iterable]) -> PatchBatch:
     if not bag.has_pixels or len(patches) <= PATCHES_A_READ:  # there is no decoding to share out
         return bag.read(patches)
     groups = [patches[start : start + PATCHES_A_READ] for start in range(0, len(patches), PATCHES_A_READ)]
@@ -112,26 +112,14 @@ def _collect(
     patches: np.ndarray, views: np.ndarray, loaded: dict[int, np.ndarray], total: int, unreadable: list[str]
 ) -> Sample:
     """Keep each (patch, view) pair of the draws once, and point the draws at those."""
-    # Number the pairs as the cells of a [total, ORIENTATIONS] table, for np.unique to find the distinct ones.
-    table = (total, ORIENTATIONS)
-    cells, draws = np.unique(np.ravel_multi_index((patches, views), table), return_inverse=True)
-    distinct_patches, distinct_views = np.divmod(cells, ORIENTATIONS)
-
-    rows = []
-    for number, view in zip(distinct_patches.tolist(), distinct_views.tolist(), strict=True):
-        rows.append(_in_view(loaded[number], view))
+    # Number the pairs, for np.unique to find the distinct ones.
+    pairs, draws = np.unique(patches * ORIENTATIONS + views, return_inverse=True)
+    numbers, views = np.divmod(pairs, ORIENTATIONS)
+    rows = [_in_view(loaded[number], view) for number, view in zip(numbers.tolist(), views.tolist(), strict=True)]
     inputs = np.stack(rows)
 
-    are_pixels = inputs.ndim == 4
-    return Sample(
-        inputs=inputs,
-        views=distinct_views,
-        patches=distinct_patches,
-        draws=draws.reshape(patches.shape),
-        total=total,
-        unreadable=unreadable,
-        blank=are_pixels and all(_is_blank(patch) for patch in inputs),
-    )
+    blank = _are_blank(inputs)
+    return Sample(inputs, views, numbers, draws.reshape(patches.shape), total, unreadable, blank)
 
 
 class Chunk(NamedTuple):
@@ -170,13 +158,13 @@ class Stream:
                 if not numbers:
                     continue
                 self.patches += numbers
-                self.blank = self.blank and self.bag.has_pixels and all(_is_blank(patch) for patch in inputs)
+                self.blank = self.blank and _are_blank(inputs)
                 yield Chunk(np.array(numbers), inputs, self.random_keys[numbers])
 
         if not self.patches:
             raise _nothing_to_read(self.bag, self.unreadable)
 
-    def _readable(self, group: list[int], patches: list[Patch] | np.ndarray) -> tuple[list[int], np.ndarray]:
+    def _readable(self, group: list[int], patches: PatchBatch) -> tuple[list[int], np.ndarray]:
         """The numbers of those that could be read, and their pixels or features as one array."""
         if isinstance(patches, np.ndarray):
             return group, patches
@@ -203,9 +191,11 @@ def _in_view(patch: np.ndarray, view: int) -> np.ndarray:
     return patch[view] if has_row_per_view else patch
 
 
-def _is_blank(pixels: np.ndarray) -> bool:
-    std_per_channel = pixels[::BLANK_STRIDE, ::BLANK_STRIDE].std(axis=(0, 1))
-    return bool(std_per_channel.max() < BLANK_STD)
+def _are_blank(inputs: np.ndarray) -> bool:
+    """Whether they are pixels, and each patch is one even colour."""
+    if inputs.ndim != 4:
+        return False
+    return all(patch.std(axis=(0, 1)).max() < BLANK_STD for patch in inputs[:, ::BLANK_STRIDE, ::BLANK_STRIDE])
 
 
 def _nothing_to_read(bag: Bag, unreadable: list[str]) -> InputError:
