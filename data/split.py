@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
@@ -149,10 +150,18 @@ def _follow_column(rows: list[Row], seed: int, notice: Callable[[str], None]) ->
 
 def _note_untrained(rows: list[Row], split: dict[str, str], notice: Callable[[str], None]) -> None:
     """Name the subtypes that the split leaves out of training."""
-    trained = {row.subtype for row in rows if split[row.id] == "train"}
-    unseen = sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in trained})
-    if unseen:
+    if unseen := _subtypes_outside("train", rows, split):
         notice(f"{len(unseen)} subtypes have no training slide, so the model cannot learn them: {examples(unseen)}")
+
+
+def _subtypes_outside(part: str, rows: list[Row], split: dict[str, str]) -> list[str]:
+    """Those of which the part has no row, in quotes."""
+    inside = {row.subtype for row in rows if split[row.id] == part}
+    return sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in inside})
+
+
+def _by_id(assigned: dict[str, list[Group]]) -> dict[str, str]:
+    return {row.id: part for part, groups in assigned.items() for row in rows_of(groups)}
 
 
 # Groups, and their order
@@ -188,7 +197,7 @@ def _split_groups(groups: list[Group], parts: list[str], notice: Callable[[str],
     if len(groups) < len(parts):
         units = "groups" if has_group_column else "patients, slides or photos"
         notice(f"too few {units} to split ({len(groups)}): all train, and none is held out")
-        return {row.id: "train" for row in rows_of(groups)}
+        return _by_id({"train": groups})
     if has_group_column:
         return _split_large_groups(groups, parts, notice)
     return _split_small_groups(groups, parts, notice)
@@ -199,8 +208,22 @@ def _split_groups(groups: list[Group], parts: list[str], notice: Callable[[str],
 
 def _split_small_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
     """For patients, cases and single rows, which are many and small."""
-    rare = _rare_subtypes(groups)
-    assigned = _assign_by_share(groups, parts, rare)
+    groups_with = Counter(subtype for group in groups for subtype in {row.subtype for row in group})
+    rare = {subtype for subtype, count in groups_with.items() if subtype and count < MIN_GROUPS}
+
+    # Go through the groups by their main subtype, giving each to the part that is furthest behind its share.
+    assigned: dict[str, list[Group]] = {part: [] for part in parts}
+    sizes = dict.fromkeys(parts, 0)  # in rows
+    seen: set[str | None] = set()
+    for group in sorted(groups, key=lambda group: mode(row.subtype or "" for row in group)):
+        subtypes = {row.subtype for row in group}
+        part = "train"  # for each subtype's first group
+        if not subtypes & rare:  # those always train, and do not count towards the shares
+            if subtypes <= seen:
+                part = _furthest_behind(sizes, len(group))
+            sizes[part] += len(group)
+        assigned[part].append(group)
+        seen |= subtypes
 
     # In a small table a part can stay empty. It takes one group from the fullest part.
     for part in parts:
@@ -210,50 +233,13 @@ def _split_small_groups(groups: list[Group], parts: list[str], notice: Callable[
             fullest.remove(group)
             assigned[part].append(group)
 
-    split = {}
-    held_out_subtypes = set()
-    for part in parts:
-        for row in rows_of(assigned[part]):
-            split[row.id] = part
-            if part != "train":
-                held_out_subtypes.add(row.subtype)
-
-    only_trained = sorted(rare - held_out_subtypes)
+    split = _by_id(assigned)
+    only_trained = sorted(rare - {row.subtype for row in rows_of(groups) if split[row.id] != "train"})
     if only_trained:
-        count = len(only_trained)
         names = examples([repr(subtype) for subtype in only_trained])
+        count = len(only_trained)
         notice(f"{count} subtypes have under {MIN_GROUPS} patients or slides, and stay in training: {names}")
     return split
-
-
-def _rare_subtypes(groups: list[Group]) -> set[str]:
-    groups_with: Counter[str] = Counter()
-    for group in groups:
-        groups_with.update({row.subtype for row in group if row.subtype})
-    return {subtype for subtype, count in groups_with.items() if count < MIN_GROUPS}
-
-
-def _assign_by_share(groups: list[Group], parts: list[str], rare: set[str]) -> dict[str, list[Group]]:
-    """Go through the groups subtype by subtype, giving each to the part that is furthest behind its share."""
-    assigned: dict[str, list[Group]] = {part: [] for part in parts}
-    sizes = dict.fromkeys(parts, 0)  # in rows
-    seen: set[str | None] = set()
-    for group in sorted(groups, key=_main_subtype):
-        subtypes = {row.subtype for row in group}
-        if subtypes & rare:  # it trains, and does not count towards the shares
-            assigned["train"].append(group)
-        else:
-            has_new_subtype = not subtypes <= seen  # each subtype's first group trains
-            part = "train" if has_new_subtype else _furthest_behind(sizes, len(group))
-            assigned[part].append(group)
-            sizes[part] += len(group)
-        seen |= subtypes
-    return assigned
-
-
-def _main_subtype(group: Group) -> str:
-    counts = Counter(row.subtype or "" for row in group)
-    return max(counts, key=lambda subtype: counts[subtype])
 
 
 def _furthest_behind(sizes: dict[str, int], new_rows: int) -> str:
@@ -267,11 +253,7 @@ def _furthest_behind(sizes: dict[str, int], new_rows: int) -> str:
 def _easiest_to_spare(groups: list[Group]) -> Group:
     """The group whose rarest subtype has the most rows among these groups. A tie goes to the smaller group."""
     rows_with = Counter(row.subtype for row in rows_of(groups))
-
-    def ease(group: Group) -> tuple[int, int]:
-        return min(rows_with[row.subtype] for row in group), -len(group)
-
-    return max(groups, key=ease)
+    return max(groups, key=lambda group: (min(rows_with[row.subtype] for row in group), -len(group)))
 
 
 # Few large groups cannot, as one site may hold half of a subtype. They move and swap while that lowers a cost.
@@ -281,36 +263,26 @@ def _easiest_to_spare(groups: list[Group]) -> Group:
 def _split_large_groups(groups: list[Group], parts: list[str], notice: Callable[[str], None]) -> dict[str, str]:
     """For sites and the like, which may be few and of any size."""
     assigned = balanced(groups, [Part(SHARES[part], LACK[part]) for part in parts])
-    held = {part: rows_of(members) for part, members in zip(parts, assigned, strict=True)}
-    rows = rows_of(groups)
+    split = _by_id(dict(zip(parts, assigned, strict=True)))
 
     # Say where whole groups could not give what is asked.
+    held = Counter(split.values())
     total_shares = sum(SHARES[part] for part in parts)
-    fullness = [len(held[part]) / len(rows) * total_shares / SHARES[part] for part in parts]
+    fullness = [held[part] / len(split) * total_shares / SHARES[part] for part in parts]
     if max(fullness) > FAR_OFF or min(fullness) < 1 / FAR_OFF:
-        sizes = ", ".join(f"{len(held[part])} {part}" for part in parts)
+        sizes = ", ".join(f"{held[part]} {part}" for part in parts)
         shares = ":".join(str(SHARES[part]) for part in parts)
         notice(f"the {len(groups)} groups are too few or too uneven to split {shares}, so the rows are {sizes}")
-    if "test" in parts:
-        tested = {row.subtype for row in held["test"]}
-        untested = sorted({repr(row.subtype) for row in rows if row.subtype and row.subtype not in tested})
-        if untested:
-            notice(f"{len(untested)} subtypes are in too few groups to have one in the test part: {examples(untested)}")
-
-    split: dict[str, str] = {}
-    for part in parts:
-        split |= {row.id: part for row in held[part]}
+    if "test" in parts and (untested := _subtypes_outside("test", rows_of(groups), split)):
+        notice(f"{len(untested)} subtypes are in too few groups to have one in the test part: {examples(untested)}")
     return split
 
 
 def balanced(groups: list[Group], parts: Sequence[Part]) -> list[list[Group]]:
     """Each part's groups, as near as can be found to its share of every subtype."""
     subtypes = sorted({row.subtype or "" for row in rows_of(groups)})
-    column = {subtype: i for i, subtype in enumerate(subtypes)}
-    counts = np.zeros((len(groups), len(subtypes)), dtype=int)
-    for i, group in enumerate(groups):
-        for row in group:
-            counts[i, column[row.subtype or ""]] += 1
+    tallies = [Counter(row.subtype or "" for row in group) for group in groups]
+    counts = np.array([[tally[subtype] for subtype in subtypes] for tally in tallies])
 
     assigned: list[list[Group]] = [[] for _ in parts]
     for group, part in zip(groups, _cheapest_parts(counts, parts), strict=True):
@@ -318,54 +290,41 @@ def balanced(groups: list[Group], parts: Sequence[Part]) -> list[list[Group]]:
     return assigned
 
 
-class _Cost:
-    """How far parts are from what they should hold: the chi-square distance from their shares, and what they lack."""
-
-    def __init__(self, totals: np.ndarray, parts: Sequence[Part]) -> None:
-        self.totals = totals  # [S] rows
-        shares = np.array([part.share for part in parts])
-        self.shares = shares / shares.sum()
-        self.lacks = np.array([part.lack for part in parts])
-
-    def __call__(self, held: np.ndarray, part: np.ndarray | int) -> np.ndarray:
-        """[..., S] rows that [...] parts hold -> [...] costs."""
-        share = self.shares[part]
-        spread = ((held / self.totals - share[..., None]) ** 2).mean(axis=-1)
-        size = (held.sum(axis=-1) / self.totals.sum() - share) ** 2
-        lacking = (held == 0).mean(axis=-1)
-        return (spread + SIZE_WEIGHT * size) / share + self.lacks[part] * lacking
-
-
-def _greedy_start(counts: np.ndarray, cost: _Cost) -> np.ndarray:
-    """[G] parts. Each group in turn goes where it lowers the cost most, and no part stays empty."""
-    parts = np.arange(len(cost.shares))
-    held = np.zeros((len(parts), counts.shape[1]), dtype=int)
-    part_of = np.zeros(len(counts), dtype=int)
-    for group, rows in enumerate(counts):
-        change = cost(held + rows, parts) - cost(held, parts)
-        empty = ~held.any(axis=1)
-        if len(counts) - group <= empty.sum():  # the groups that are left must fill the empty parts
-            change[~empty] = np.inf
-        part_of[group] = change.round(DECIMALS).argmin()
-        held[part_of[group]] += rows
-    return part_of
-
-
 def _cheapest_parts(counts: np.ndarray, parts: Sequence[Part]) -> list[int]:
     """[G, S] rows of each subtype in each group, with G >= P -> each group's place in `parts`. No part is empty.
 
     The order of the groups picks one of the many good splits, so shuffle them first.
     """
-    cost = _Cost(counts.sum(axis=0), parts)
-    part_of = _greedy_start(counts, cost)
-    held = np.array([counts[part_of == part].sum(axis=0) for part in range(len(parts))])
+    groups = len(counts)
+    totals = counts.sum(axis=0)
+    shares, lacks = np.array(parts).T
+    shares = shares / shares.sum()
+    every_part = np.arange(len(parts))
+
+    def cost(held: np.ndarray, part: np.ndarray) -> np.ndarray:
+        """[..., S] rows that [...] parts hold -> the chi-square distance from their shares, and what they lack."""
+        share = shares[part]
+        spread = ((held / totals - share[..., None]) ** 2).mean(axis=-1)
+        size = (held.sum(axis=-1) / totals.sum() - share) ** 2
+        lacking = (held == 0).mean(axis=-1)
+        return (spread + SIZE_WEIGHT * size) / share + lacks[part] * lacking
+
+    # To start with, each group in turn goes where it lowers the cost most.
+    held = np.zeros((len(parts), len(totals)), dtype=int)
+    part_of = np.zeros(groups, dtype=int)
+    for group, rows in enumerate(counts):
+        change = cost(held + rows, every_part) - cost(held, every_part)
+        empty = ~held.any(axis=1)
+        if groups - group <= empty.sum():  # the groups that are left must fill the empty parts
+            change[~empty] = np.inf
+        part_of[group] = change.round(DECIMALS).argmin()
+        held[part_of[group]] += rows
 
     # A move is a swap with a group of no rows, so each part gets one of those, after the real groups.
-    groups = len(counts)
     largest = np.argsort(-counts.sum(axis=1), kind="stable")[:PARTNERS]
-    partners = np.append(groups + np.arange(len(parts)), largest)
+    partners = np.append(groups + every_part, largest)
     counts = np.concatenate([counts, np.zeros_like(held)])
-    part_of = np.append(part_of, np.arange(len(parts)))
+    part_of = np.append(part_of, every_part)
 
     improved = True
     while improved:
@@ -376,7 +335,7 @@ def _cheapest_parts(counts: np.ndarray, parts: Sequence[Part]) -> list[int]:
             others = partners[part_of[partners] != here]
             there = part_of[others]
             sent = counts[group] - counts[others]
-            before = cost(held, np.arange(len(parts)))
+            before = cost(held, every_part)
             change = cost(held[here] - sent, here) + cost(held[there] + sent, there) - before[here] - before[there]
             change[(held[here] == sent).all(axis=1)] = np.inf  # it would leave this part empty
 
