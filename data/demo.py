@@ -6,7 +6,6 @@ Each set comes from one seeded generator, so changing the order of any two rando
 import csv
 import math
 import random
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,67 +44,53 @@ GROUNDS = {"dark": (10, 45), "light": (210, 245)}  # grey levels
 SCENE_PARTS = ["test", "val"] + ["train"] * 10  # the scenes take these in turn
 
 
-def _dot(pen: ImageDraw.ImageDraw, x: float, y: float, radius: float, colour: Colour) -> None:
-    pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
-
-
 def _spots(count: int, rng: random.Random) -> list[tuple[float, float]]:
     """Random places in a patch."""
     far = PATCH_SIDE - MARGIN
     return [(rng.uniform(MARGIN, far), rng.uniform(MARGIN, far)) for _ in range(count)]
 
 
-def _draw_duct(pen: ImageDraw.ImageDraw, x: float, y: float, angle: float, radius: float) -> None:
-    """A ring of cells around a lumen."""
-    _dot(pen, x, y, radius + 3, CYTOPLASM)
-    _dot(pen, x, y, radius - 3, LUMEN)
-    for i in range(DUCT_CELLS):
-        around = angle + i * math.tau / DUCT_CELLS
-        _dot(pen, x + radius * math.cos(around), y + radius * math.sin(around), NUCLEUS_RADIUS, NUCLEUS)
-
-
-def _draw_frond(pen: ImageDraw.ImageDraw, x: float, y: float, angle: float) -> None:
-    """A thick line across the patch, with a row of nuclei on each side."""
-    dx = math.cos(angle)
-    dy = math.sin(angle)
-    pen.line((x - 18 * dx, y - 18 * dy, x + 18 * dx, y + 18 * dy), fill=CYTOPLASM, width=13)
-    for along in range(-16, 17, 4):
-        for side in (-4, 4):
-            _dot(pen, x + along * dx - side * dy, y + along * dy + side * dx, NUCLEUS_RADIUS, NUCLEUS)
-
-
-def _draw_signet_cells(pen: ImageDraw.ImageDraw, rng: random.Random) -> None:
-    """Pale cells, each with its nucleus at one side."""
-    for x, y in _spots(5, rng):
-        _dot(pen, x, y, 3.5, MUCIN)
-        _dot(pen, x + rng.choice((-3, 3)), y + rng.uniform(-2, 2), NUCLEUS_RADIUS, NUCLEUS)
-
-
 def draw_patch(content: str, rng: random.Random) -> Image.Image:
     """32 pixels of stroma, with a subtype's structure or a lesion on it."""
-    # Stroma: pink, with a few fibres and small nuclei.
     pink = (rng.randint(228, 242), rng.randint(175, 195), rng.randint(200, 215))
     image = Image.new("RGB", (PATCH_SIDE, PATCH_SIDE), pink)
     pen = ImageDraw.Draw(image)
+
+    def dot(x: float, y: float, radius: float = NUCLEUS_RADIUS, colour: Colour = NUCLEUS) -> None:
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
+
+    # Stroma has a few fibres and small nuclei.
     for _ in range(3):
         pen.line(_spots(2, rng), fill=FIBRE)
         x, y = _spots(1, rng)[0]
-        _dot(pen, x, y, 0.8, NUCLEUS)
+        dot(x, y, 0.8)
 
     # A duct or a frond lies near the middle, at any angle.
     x = rng.uniform(12, 20)
     y = rng.uniform(12, 20)
     angle = rng.uniform(0, math.tau)
-    if content.startswith("Tubular"):
-        _draw_duct(pen, x, y, angle, radius=rng.uniform(7, 10))
-    elif content.startswith("Papillary"):
-        _draw_frond(pen, x, y, angle)
-    elif content.startswith("Signet"):
-        _draw_signet_cells(pen, rng)
+    if content.startswith("Tubular"):  # a ring of cells around a lumen
+        radius = rng.uniform(7, 10)
+        dot(x, y, radius + 3, CYTOPLASM)
+        dot(x, y, radius - 3, LUMEN)
+        for i in range(DUCT_CELLS):
+            around = angle + i * math.tau / DUCT_CELLS
+            dot(x + radius * math.cos(around), y + radius * math.sin(around))
+    elif content.startswith("Papillary"):  # a thick line across the patch, with a row of nuclei on each side
+        dx = math.cos(angle)
+        dy = math.sin(angle)
+        pen.line((x - 18 * dx, y - 18 * dy, x + 18 * dx, y + 18 * dy), fill=CYTOPLASM, width=13)
+        for along in range(-16, 17, 4):
+            for side in (-4, 4):
+                dot(x + along * dx - side * dy, y + along * dy + side * dx)
+    elif content.startswith("Signet"):  # pale cells, each with its nucleus at one side
+        for x, y in _spots(5, rng):
+            dot(x, y, 3.5, MUCIN)
+            dot(x + rng.choice((-3, 3)), y + rng.uniform(-2, 2))
     elif content in LESIONS:
         colour = DEBRIS if content == "necrosis" else LYMPHOCYTE
         for x, y in _spots(18, rng):
-            _dot(pen, x, y, rng.uniform(1, 2.2), colour)
+            dot(x, y, rng.uniform(1, 2.2), colour)
     return image
 
 
@@ -193,13 +178,12 @@ def drawn(folder: Path | str, draw: Callable[[Path], None], notice: Callable[[st
     # Draw beside it, and rename the result into place.
     notice(f"drawing the demo data into {folder}")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".drawing-", dir=folder.parent))
-    try:
-        draw(scratch / "data")
-        (scratch / "data").rename(folder)
-    except OSError as error:
-        if not folder.exists():  # if it does, another process was quicker
-            raise OSError(f"{folder}: not saved ({error.strerror or error}); mend that and run again") from error
-    finally:
-        shutil.rmtree(scratch)
+    with tempfile.TemporaryDirectory(prefix=".drawing-", dir=folder.parent) as scratch:
+        draft = Path(scratch, "data")
+        try:
+            draw(draft)
+            draft.rename(folder)
+        except OSError as error:
+            if not folder.exists():  # if it does, another process was quicker
+                raise OSError(f"{folder}: not saved ({error.strerror or error}); mend that and run again") from error
     return folder

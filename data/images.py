@@ -116,31 +116,17 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _white_level(mode: str, brightest: float) -> int:
-    """The value that stands for white in a grey image of 16 or 32 bits. Only the 16-bit modes say."""
-    if mode.startswith("I;16") or brightest > 255:
-        return 65535
-    if mode == "F" and brightest <= 1:
-        return 1
-    return 255
-
-
 def _grey_to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale a grey image of 16 or 32 bits. Pillow's own conversion would clip it at 255."""
+    """Scale a grey image of 16 or 32 bits. Pillow would clip it at 255. Only the 16-bit modes say what is white."""
     grey = np.nan_to_num(np.asarray(image, np.float32))
     brightest = grey.max()
-    white = max(_white_level(image.mode, brightest), brightest)
+    white = 255
+    if image.mode.startswith("I;16") or brightest > 255:
+        white = max(65535, brightest)
+    elif image.mode == "F" and brightest <= 1:
+        white = 1
     scaled = grey * (255 / white)
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
-
-
-def _inks_to_screen(image: Image.Image) -> Image.Image:
-    """A CMYK image in sRGB, by its own colour profile. It stays as it is if the profile is broken."""
-    with suppress(ImageCms.PyCMSError, OSError):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
-    return image
 
 
 def _rgb(image: Image.Image) -> Image.Image:
@@ -150,7 +136,9 @@ def _rgb(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
-        image = _inks_to_screen(image)
+        with suppress(ImageCms.PyCMSError, OSError):  # a broken colour profile is ignored
+            inks = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

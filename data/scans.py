@@ -41,14 +41,6 @@ from .tiling import (
 Tags = dict[int, Any]  # a tag's number -> bytes, one number, or an array of several
 
 
-class TiffLayout(NamedTuple):
-    """How a TIFF stores its directories, in numpy's names for types."""
-
-    order: str  # of bytes
-    offset: str  # also a value's length
-    entries: str  # how many tags a directory has
-
-
 class Description(NamedTuple):
     """What a TIFF says of its first picture in words."""
 
@@ -63,12 +55,8 @@ DICOM_PREAMBLE = 128  # bytes before the mark DICM
 RECENT_OPENSLIDE = "4.0.1"  # 4.0.0 reads DICOM too, but gives some of its JPEG and JPEG 2000 in the wrong colours
 RECENT_FORMATS = {".dcm": "DICOM", ".czi": "Zeiss CZI", ".avs": "ARGOS"}
 
-LAYOUTS = {  # by the file's first four bytes
-    b"II*\0": TiffLayout("<", "u4", "u2"),
-    b"MM\0*": TiffLayout(">", "u4", "u2"),
-    b"II+\0": TiffLayout("<", "u8", "u8"),  # BigTIFF
-    b"MM\0+": TiffLayout(">", "u8", "u8"),
-}
+# A TIFF's first four bytes -> the type of its offsets, as numpy names it. Those of eight bytes are BigTIFF's.
+POINTERS = {b"II*\0": "<u4", b"MM\0*": ">u4", b"II+\0": "<u8", b"MM\0+": ">u8"}
 # A tag's type -> that of its items. Pillow's parser will not do: it skips type 18, which BigTIFFs give SubIFDs.
 TYPES = {1: "S1", 2: "S1", 3: "u2", 4: "u4", 5: "u4", 7: "S1", 13: "u4", 16: "u8", 18: "u8"}
 RATIONAL = 5  # two items make one number
@@ -203,34 +191,32 @@ def _directories(path: Path) -> list[Tags]:
 def _directory(file: BinaryIO, offset: int | None = None) -> Tags:
     """The tags at an offset, or else the first directory's."""
     file.seek(0)
-    layout = LAYOUTS[file.read(4)]
-    pointer = np.dtype(layout.order + layout.offset)
+    pointer = np.dtype(POINTERS[file.read(4)])
+    short = pointer.byteorder + "u2"
     if offset is None:  # the header's second half points to it
         offset = _read(file, pointer.itemsize, pointer).item()
 
-    entries = _read(file, offset, layout.order + layout.entries)
-    short = layout.order + "u2"
+    entries = _read(file, offset, pointer if pointer.itemsize == 8 else short)
     entry = np.dtype([("tag", short), ("kind", short), ("count", pointer), ("field", f"V{pointer.itemsize}")])
     fields = _read(file, file.tell(), entry, entries.item()).tolist()
     tags = {NEXT_DIRECTORY: _read(file, file.tell(), pointer).item()}
     for tag, kind, count, field in fields:
         if tag in READ_TAGS and kind in TYPES:
-            tags[tag] = _value(file, layout, kind, count, field)
+            tags[tag] = _value(file, pointer, kind, count, field)
     if not all(isinstance(tags.get(tag, 0), int) for tag in ONE_NUMBER_TAGS):
         raise SlideError("its size or format is not one whole number")
     return tags
 
 
-def _value(file: BinaryIO, layout: TiffLayout, kind: int, count: int, field: bytes) -> Any:
+def _value(file: BinaryIO, pointer: np.dtype, kind: int, count: int, field: bytes) -> Any:
     """A tag's value, which is in its field if it fits. Otherwise the field says where it is."""
-    dtype = np.dtype(layout.order + TYPES[kind])
+    dtype = np.dtype(pointer.byteorder + TYPES[kind])
     if kind == RATIONAL:
         count *= 2
     if count * dtype.itemsize <= len(field):
         items = np.frombuffer(field, dtype, count)
     else:
-        offset = np.frombuffer(field, layout.order + layout.offset).item()
-        items = _read(file, offset, dtype, count)
+        items = _read(file, np.frombuffer(field, pointer).item(), dtype, count)
 
     if dtype.kind == "S":
         return items.tobytes()
@@ -435,15 +421,13 @@ class OwnPixels(Scan):
 
 def _describe(tags: Tags) -> Description:
     """From a TIFF's first directory. A description of another kind, or a broken one, says nothing."""
-    try:
+    with suppress(ElementTree.ParseError, ValueError, LookupError, AttributeError, TypeError, ZeroDivisionError):
         text = tags.get(tiff.IMAGEDESCRIPTION, b"").rstrip(b"\0")
         if text.startswith(b"ImageJ="):
             return _imagej(text.decode(errors="replace"), tags)
         if b"OME>" in text:
             return _ome(ElementTree.fromstring(text), tags)
-        return Description()
-    except (ElementTree.ParseError, ValueError, LookupError, AttributeError, TypeError, ZeroDivisionError):
-        return Description()
+    return Description()
 
 
 def _imagej(text: str, tags: Tags) -> Description:
@@ -454,9 +438,8 @@ def _imagej(text: str, tags: Tags) -> Description:
     height = _microns(1 / float(tags.get(tiff.Y_RESOLUTION, 1)), fields.get("yunit", unit))
 
     planes = int(fields.get("images", 1))
-    if planes > 1:
-        return Description((width, height), [f"only the first of the ImageJ stack's {planes} planes was read"])
-    return Description((width, height))
+    warnings = [f"only the first of the ImageJ stack's {planes} planes was read"] if planes > 1 else []
+    return Description((width, height), warnings)
 
 
 def _ome(root: ElementTree.Element, tags: Tags) -> Description:
@@ -470,9 +453,10 @@ def _ome(root: ElementTree.Element, tags: Tags) -> Description:
     # Scenes share their scale. A larger image at another scale means that the first is its preview.
     width = _ome_mpp(first, "X")
     scenes = [pixels for pixels in images if width and _ome_mpp(pixels, "X") == width]
-    largest = max(images, key=_ome_area)
-    if _ome_area(largest) > _ome_area(first) and largest not in scenes:
-        remedy = f"export series {images.index(largest)} (counted from 0) alone"
+    areas = [math.prod(_ome_size(pixels)) for pixels in images]
+    largest = areas.index(max(areas))
+    if areas[largest] > math.prod(size) and images[largest] not in scenes:
+        remedy = f"export series {largest} (counted from 0) alone"
         return Description(refusal=f"the first of this OME-TIFF's {len(images)} images is a label or preview; {remedy}")
 
     warnings = []
@@ -502,11 +486,6 @@ def _ome_refusal(pixels: ElementTree.Element, tags: Tags) -> str | None:
 
 def _ome_size(pixels: ElementTree.Element) -> tuple[int, int]:
     return int(pixels.attrib["SizeX"]), int(pixels.attrib["SizeY"])
-
-
-def _ome_area(pixels: ElementTree.Element) -> int:
-    width, height = _ome_size(pixels)
-    return width * height
 
 
 def _ome_mpp(pixels: ElementTree.Element, axis: str) -> float:

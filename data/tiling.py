@@ -122,14 +122,6 @@ def _glass_colour(picture: Image.Image) -> np.ndarray:
     return np.median(pixels[is_glass], axis=0)
 
 
-def _white_balanced(picture: Image.Image) -> Image.Image:
-    """Take the lamp's tint out, by scaling each channel so that the glass is white."""
-    lookup = []  # 256 entries for red, then for green, then for blue
-    for gain in 255 / _glass_colour(picture):
-        lookup += [min(255, round(value * gain)) for value in range(256)]
-    return picture.point(lookup)
-
-
 class _Colours(NamedTuple):
     """Measures of each pixel of a picture, as float32 [h, w]."""
 
@@ -141,7 +133,12 @@ class _Colours(NamedTuple):
 
 
 def _colours(picture: Image.Image) -> _Colours:
-    bands = _white_balanced(picture).convert("HSV").split()
+    # Take the lamp's tint out, by scaling each channel so that the glass is white.
+    lookup = []  # 256 entries for red, then for green, then for blue
+    for gain in 255 / _glass_colour(picture):
+        lookup += [min(255, round(value * gain)) for value in range(256)]
+
+    bands = picture.point(lookup).convert("HSV").split()
     hue, saturation, brightness = (np.array(band, np.float32) for band in bands)
     hue *= 360 / 255
     saturation /= 255
@@ -601,14 +598,11 @@ class Slide:
         ink = Image.fromarray(_smooth_ink(overview.reduce(factor), has_texture))
         return np.asarray(ink.resize(size, Image.Resampling.NEAREST))
 
-    @property
     def _survey(self) -> _Survey:
         """It is made once. Python 3.11's cached_property would let only one slide at a time be surveyed."""
-        if self._surveyed is None:
-            self._surveyed = self._make_survey()
-        return self._surveyed
+        if self._surveyed is not None:
+            return self._surveyed
 
-    def _make_survey(self) -> _Survey:
         # Shrink the overview to about MASK_PATCH_SIDE pixels a patch.
         overview = self._read_overview()
         factor = max(1, int(self.span / self._overview_downsample / MASK_PATCH_SIDE))
@@ -635,7 +629,8 @@ class Slide:
         tissue, ink, covered, joined = (rows @ mask @ columns.T for mask in masks)
 
         kept = (tissue >= MIN_TISSUE) & (ink <= MAX_INK)
-        return _Survey(np.stack(np.meshgrid(across, down), axis=-1), kept, tissue, covered, joined)
+        self._surveyed = _Survey(np.stack(np.meshgrid(across, down), axis=-1), kept, tissue, covered, joined)
+        return self._surveyed
 
     def _grid_lines(self, side: int) -> np.ndarray:
         """Where the patches start along one side. In a small picture the last overlaps, so as to reach the edge."""
@@ -647,7 +642,8 @@ class Slide:
 
     def tissue(self) -> np.ndarray:
         """int64 [n, 2]: x and y of the grid's patches that hold tissue, row by row."""
-        places = self._survey.corners[self._survey.kept]
+        survey = self._survey()
+        places = survey.corners[survey.kept]
         if not len(places):
             raise SlideError(
                 f"{self.name}: no H&E-stained tissue found, only glass, ink or another stain; "
@@ -657,7 +653,7 @@ class Slide:
 
     def left_out(self) -> float:
         """An estimate of the share of the tissue that is not kept: under ink, in another stain, or in specks."""
-        corners, kept, tissue, covered, joined = self._survey
+        corners, kept, tissue, covered, joined = self._survey()
         dropped = ~kept & (covered >= MIN_TISSUE)
 
         # Ink that reaches into the tissue may hide more of it, however opaque it is.
