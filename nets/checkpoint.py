@@ -52,7 +52,7 @@ class Checkpoint:
     details         in version 0.2, the words beyond a subtype's name that captions may use; see engine/migrate.py
     catalogue       what a classifier may state: the `to_dict` of a data.catalogue.Catalogue. It has no vocabulary
 
-    To add a field, give it a default and write it in `to_dict`. Older files then still load.
+    To add a field, give it a default. Older files then still load.
     """
 
     model: Model
@@ -82,16 +82,11 @@ class Checkpoint:
             "kind": self.kind,
             "config": config,
             "weights": {name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
-            "vocabulary": self.vocabulary,
-            "preprocessing": self.preprocessing,
-            "decoding": self.decoding,
-            "about": self.about,
-            "subtypes": self.subtypes,
-            "rule": self.rule,
-            "doubt": self.doubt,
-            "details": self.details,
-            "catalogue": self.catalogue,
+            **{name: getattr(self, name) for name in STORED},
         }
+
+
+STORED = [part.name for part in fields(Checkpoint) if part.name != "model"]  # as they are
 
 
 def format_of(model: Model) -> int:
@@ -180,7 +175,7 @@ def load_checkpoint(
     load_state(model, saved["weights"], path)
     if names_an_encoder(model):
         model.load_encoder(weights)
-    stored = {part.name: saved[part.name] for part in fields(Checkpoint) if part.name in saved}
+    stored = {name: saved[name] for name in STORED if name in saved}
     return Checkpoint(model.to(device).eval(), **stored)
 
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .backbones import IMAGENET, MINUS_ONE_TO_ONE
+from .backbones import IMAGENET, MINUS_ONE_TO_ONE, Normalisation
 from .vit import RENAMES, ViTConfig, renamed
 from .weights import NotInModel, WeightsError, fetch, fetch_optional, read_json, read_weights
 
@@ -215,15 +215,14 @@ class Family(NamedTuple):
     """What transformers does for one `model_type`, and the values that stand where the model's files give none."""
 
     eps: float
-    antialias: bool
-    mean: tuple[float, ...] = IMAGENET.mean
-    deviation: tuple[float, ...] = IMAGENET.deviation
+    normalisation: Normalisation = IMAGENET
+    antialias: bool = False
 
 
 FAMILIES = {
-    "vit": Family(eps=1e-12, antialias=False, mean=MINUS_ONE_TO_ONE.mean, deviation=MINUS_ONE_TO_ONE.deviation),
-    "dinov2": Family(eps=1e-6, antialias=False),
-    "dinov2_with_registers": Family(eps=1e-6, antialias=True),
+    "vit": Family(1e-12, MINUS_ONE_TO_ONE),
+    "dinov2": Family(1e-6),
+    "dinov2_with_registers": Family(1e-6, antialias=True),
 }
 DEFAULT_HEADS = 12
 USUAL_SIZE = 224
@@ -249,15 +248,30 @@ def transformers_config(source: str | Path, settings: Settings) -> EncoderConfig
     check_same_model(source, settings, {"hidden_size": vit.width, "num_hidden_layers": vit.depth})
 
     # The preprocessor gives the size that reaches the model, and the normalisation.
-    preprocessor = read_preprocessor(source, family)
+    mean, deviation = family.normalisation
+    path = fetch_optional(source, "preprocessor_config.json")
+    preprocessor = read_json(path) if path else {}
+    if path is None:
+        warnings.warn(
+            f"{source} has no preprocessor_config.json, so its mean is taken to be {mean} and its deviation "
+            f"{deviation}; if they are not, put that file beside the weights",
+            stacklevel=1,
+        )
+
+    # We always scale the pixels to between 0 and 1, and then normalise them.
+    require(preprocessor, "do_rescale", True)
+    require(preprocessor, "rescale_factor", 1 / 255)
+    if not preprocessor.get("do_normalize", True):
+        preprocessor.update(image_mean=0.0, image_std=1.0)
+
     size = preprocessor.get("size", min(vit.size, USUAL_SIZE))
     if preprocessor.get("do_center_crop", True):
         size = preprocessor.get("crop_size") or size
     return EncoderConfig(
         vit=vit,
         size=side_of(size),
-        mean=per_channel(preprocessor.get("image_mean", family.mean)),
-        deviation=per_channel(preprocessor.get("image_std", family.deviation)),
+        mean=per_channel(preprocessor.get("image_mean", mean)),
+        deviation=per_channel(preprocessor.get("image_std", deviation)),
         antialias=family.antialias,
     )
 
@@ -270,25 +284,6 @@ def check_same_model(source: str | Path, settings: Settings, measured: Mapping[s
                 f"{source}: config.json has {name}={settings[name]}, but the weights have {value}; "
                 "give the config.json that was published with them"
             )
-
-
-def read_preprocessor(source: str | Path, family: Family) -> Settings:
-    path = fetch_optional(source, "preprocessor_config.json")
-    if path is None:
-        warnings.warn(
-            f"{source} has no preprocessor_config.json, so its mean is taken to be {family.mean} and its deviation "
-            f"{family.deviation}; if they are not, put that file beside the weights",
-            stacklevel=2,
-        )
-        return {}
-
-    # We always scale the pixels to between 0 and 1, and then normalise them.
-    preprocessor = read_json(path)
-    require(preprocessor, "do_rescale", True)
-    require(preprocessor, "rescale_factor", 1 / 255)
-    if not preprocessor.get("do_normalize", True):
-        return {**preprocessor, "image_mean": 0.0, "image_std": 1.0}
-    return preprocessor
 
 
 # timm's layout.
@@ -310,7 +305,7 @@ TIMM_HEADS = {
     ("gigantic", 1664): 16,
 }
 
-# The `model_args` that need no check. Any other is refused unless `check_timm_arguments` knows its value.
+# The `model_args` that need no check. Any other is refused unless it has its value in TIMM_FIXED_ARGUMENTS.
 TIMM_FREE_ARGUMENTS = (
     # The tensors show these,
     *("img_size", "patch_size", "embed_dim", "depth", "mlp_ratio", "init_values", "reg_tokens", "no_embed_class"),
@@ -331,7 +326,12 @@ def timm_config(source: str | Path, settings: Settings) -> EncoderConfig:
     if not architecture:
         raise Unsupported(f"architecture={settings['architecture']!r}")
     arguments = {"global_pool": settings.get("global_pool", "token"), **settings.get("model_args", {})}
-    check_timm_arguments(arguments)
+    require(arguments, "global_pool", *TIMM_POOLING)
+    for name, value in arguments.items():
+        if name in TIMM_FIXED_ARGUMENTS:
+            require(arguments, name, TIMM_FIXED_ARGUMENTS[name])
+        elif name not in TIMM_FREE_ARGUMENTS:
+            raise Unsupported(f"{name}={value!r}")
 
     # Older files have the input's settings at the top level.
     inputs = settings.get("pretrained_cfg", settings)
@@ -344,7 +344,14 @@ def timm_config(source: str | Path, settings: Settings) -> EncoderConfig:
     if heads is None:
         raise Unsupported(f"{architecture[0]} at a width of {width}, with no num_heads in its model_args,")
 
-    prefix_positions = timm_prefix_positions(trunk, side_of(arguments.get("img_size", size)))
+    # timm gives a position to all of the tokens before the patches, or (`no_embed_class`) to none.
+    side = side_of(arguments.get("img_size", size))
+    count = trunk["positions"].shape[1]
+    patch = trunk["embed.weight"].shape[-1]
+    prefix_positions = count - (side // patch) ** 2
+    if prefix_positions not in (0, 1 + count_registers(trunk)):
+        raise Unsupported(f"a table of {count} positions for {side} pixels in patches of {patch}")
+
     vit = measure_vit(trunk, heads, TIMM_EPS, prefix_positions)
     check_same_model(source, arguments, {"embed_dim": vit.width, "depth": vit.depth})
     return EncoderConfig(
@@ -355,22 +362,3 @@ def timm_config(source: str | Path, settings: Settings) -> EncoderConfig:
         pooling=TIMM_POOLING[arguments["global_pool"]],
         antialias=True,
     )
-
-
-def check_timm_arguments(arguments: Settings) -> None:
-    require(arguments, "global_pool", *TIMM_POOLING)
-    for name, value in arguments.items():
-        if name in TIMM_FIXED_ARGUMENTS:
-            require(arguments, name, TIMM_FIXED_ARGUMENTS[name])
-        elif name not in TIMM_FREE_ARGUMENTS:
-            raise Unsupported(f"{name}={value!r}")
-
-
-def timm_prefix_positions(trunk: Mapping[str, Tensor], size: int) -> int:
-    """timm gives a position to all of the tokens before the patches, or (`no_embed_class`) to none."""
-    count = trunk["positions"].shape[1]
-    patch = trunk["embed.weight"].shape[-1]
-    prefix_positions = count - (size // patch) ** 2
-    if prefix_positions not in (0, 1 + count_registers(trunk)):
-        raise Unsupported(f"a table of {count} positions for {size} pixels in patches of {patch}")
-    return prefix_positions

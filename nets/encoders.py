@@ -36,7 +36,12 @@ class Encoder(nn.Module):
 
     def __init__(self, config: EncoderConfig, size: int) -> None:
         super().__init__()
-        check_size(size, config.vit.patch)
+        patch = config.vit.patch
+        if size < patch or size % patch:  # a strip of every image would go unread
+            nearest = max(1, round(size / patch)) * patch
+            raise WeightsError(
+                f"this encoder takes images whose side is a multiple of {patch}, not {size}; use {nearest}"
+            )
         self.config = config
         self.size = size
         self.width = config.width
@@ -61,14 +66,6 @@ class Encoder(nn.Module):
         return torch.cat([x[:, 0], patches.mean(dim=1)], dim=1)
 
 
-def check_size(size: int, patch: int) -> None:
-    """Any other size would leave a strip of every image unread."""
-    if size >= patch and size % patch == 0:
-        return
-    nearest = max(1, round(size / patch)) * patch
-    raise WeightsError(f"this encoder takes images whose side is a multiple of {patch}, not {size}; use {nearest}")
-
-
 def load_encoder(
     source: str | Path, config: EncoderConfig | None = None, size: int | None = None
 ) -> tuple[Encoder, str]:
@@ -84,10 +81,14 @@ def load_encoder(
     # On the meta device a model has shapes but no values, so it takes no memory and draws no random numbers.
     with torch.device("meta"):
         encoder = Encoder(config, size)
-        published = ViT(config.vit)
+        published = ViT(config.vit).state_dict()
 
+    # Every tensor must have its place, because one left over is a part of the model that we would not compute.
     trunk = read_trunk(source)
-    check_fit(trunk, published, source)
+    spare = [name for name in trunk if name not in published]
+    reason = f"there is no place for its {spare[0]}" if spare else misfit(published, trunk)
+    if reason:
+        raise WeightsError(f"{source} does not fit this encoder: {reason}; give the weights of this architecture")
 
     # One tensor at a time, so that weights stored in half precision are not all held twice.
     for name in trunk:
@@ -98,15 +99,6 @@ def load_encoder(
     trunk["positions"] = resize_positions(trunk["positions"], config, size)
     encoder.vit.load_state_dict(trunk, assign=True)
     return encoder, digest
-
-
-def check_fit(trunk: Mapping[str, Tensor], vit: ViT, source: str | Path) -> None:
-    """Every tensor must have its place, because one left over is a part of the model that we would not compute."""
-    own = vit.state_dict()
-    spare = [name for name in trunk if name not in own]
-    reason = f"there is no place for its {spare[0]}" if spare else misfit(own, trunk)
-    if reason:
-        raise WeightsError(f"{source} does not fit this encoder: {reason}; give the weights of this architecture")
 
 
 def hash_tensors(tensors: Mapping[str, Tensor]) -> str:
@@ -163,10 +155,7 @@ class PhotoEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images [N, 3, size, size] -> [N, GRID * GRID, twice the ViT's width]."""
         config = self.vit.config
-        x = self.vit.tokens(images)
-        for block in self.vit.blocks:
-            x = block(x)
-        x = self.vit.norm(x)
+        x = self.vit.norm(self.vit.encode(images))
 
         # Fewer cells make a smaller cache and a quicker decoder.
         side = config.size // config.patch
@@ -202,26 +191,43 @@ class NamedEncoder:
         return cls(name, sha256, encoder.config.to_dict())
 
     @property
+    def settings(self) -> EncoderConfig:
+        return EncoderConfig.from_dict(self.config)
+
+    @property
     def width(self) -> int:
-        return EncoderConfig.from_dict(self.config).width
+        return self.settings.width
 
     @property
     def grid_width(self) -> int:
-        return 2 * EncoderConfig.from_dict(self.config).vit.width
+        return 2 * self.settings.vit.width
 
     @property
     def size(self) -> int:
         """The side of the images that reach the network."""
-        return EncoderConfig.from_dict(self.config).size
+        return self.settings.size
 
     @property
     def patch_size(self) -> int:
         """The side at which to cut a slide for it."""
-        return EncoderConfig.from_dict(self.config).patch_size or self.size
+        return self.settings.patch_size or self.size
 
     def intake(self) -> Intake:
-        config = EncoderConfig.from_dict(self.config)
-        return Intake(config.mean, config.deviation, CPU_PIXELS)
+        return Intake(self.settings.mean, self.settings.deviation, CPU_PIXELS)
+
+    def make_room_in(self, model: nn.Module) -> None:
+        """Feed the model's backbone as this encoder is fed. Its state_dict then lacks the backbone, and loads so."""
+
+        def drop(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+            for name in [name for name in state if name.startswith(f"{prefix}backbone.")]:
+                del state[name]
+
+        def excuse(module: nn.Module, keys: Any) -> None:
+            keys.missing_keys[:] = [name for name in keys.missing_keys if not name.startswith("backbone.")]
+
+        model.intake = self.intake()
+        model.register_state_dict_post_hook(drop)
+        model.register_load_state_dict_post_hook(excuse)
 
     def load(self, weights: str | Path | None = None) -> nn.Module:
         """For slides: the very encoder that was named, from its own source or from `weights`."""
@@ -235,24 +241,10 @@ class NamedEncoder:
         source = self.source if weights is None else weights
         remedy = f"give a copy of the {self.source} that the model was trained with as --weights FILE"
         try:
-            encoder, sha256 = load_encoder(source, EncoderConfig.from_dict(self.config))
+            encoder, sha256 = load_encoder(source, self.settings)
         except OSError as error:
             raise OSError(f"the model's encoder cannot be had ({error}); {remedy}") from error
         if sha256 != self.sha256:
             found = f"SHA-256 {sha256[:12]}, not {self.sha256[:12]}"
             raise WeightsError(f"{source} holds other weights than the model's encoder ({found}); {remedy}")
         return encoder
-
-
-def leave_out_of_state(model: nn.Module, child: str) -> None:
-    """From now on the model's state_dict lacks this child's tensors, and loads without them."""
-
-    def drop(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-        for name in [name for name in state if name.startswith(f"{prefix}{child}.")]:
-            del state[name]
-
-    def excuse(module: nn.Module, keys: Any) -> None:
-        keys.missing_keys[:] = [name for name in keys.missing_keys if not name.startswith(f"{child}.")]
-
-    model.register_state_dict_post_hook(drop)
-    model.register_load_state_dict_post_hook(excuse)

@@ -4,9 +4,10 @@ import io
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from textwrap import indent
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -83,7 +84,7 @@ class Branch(NamedTuple):
     """A word or a cluster in an outline."""
 
     name: str  # its first word
-    lines: list[str]  # the text for it and all below it
+    text: str  # the lines for it and all below it
 
 
 @dataclass(frozen=True)
@@ -95,34 +96,23 @@ class Tree:
 
     def outline(self, words: Sequence[str]) -> str:
         """The tree as indented text. `words` are the concepts; a cluster is headed by its children's first words."""
-        if not self.parents:
-            return ""
-
         # From the words up, gather the branches of each level into those of the next.
-        branches = [Branch(word, [word]) for word in words]
+        branches = [Branch(word, "") for word in words]
         for level, parents in enumerate(self.parents):
             families: list[list[Branch]] = [[] for _ in range(max(parents) + 1)]
             for branch, parent in zip(branches, parents, strict=True):
                 families[parent].append(branch)
-            branches = [Branch(family[0].name, list(describe(family, level))) for family in families]
-
-        lines = []
-        for branch in branches:
-            lines += branch.lines
-        return "\n".join(lines) + "\n"
+            branches = [_join(family, level) for family in families]
+        return "".join(branch.text for branch in branches)
 
 
-def describe(family: Sequence[tuple[str, list[str]]], level: int) -> Iterator[str]:
-    """The lines for one cluster of Branches: its words at level 0, and above that a heading over its children."""
-    names = [name for name, _ in family]
+def _join(family: Sequence[Branch], level: int) -> Branch:
+    """One cluster: its words at level 0, and above that a heading over its children."""
+    names = [branch.name for branch in family]
     if level == 0:
-        yield ", ".join(names)
-        return
-
-    yield f"[{' / '.join(names[:NAMES_IN_HEADING])}]"
-    for _, lines in family:
-        for line in lines:
-            yield f"  {line}"
+        return Branch(names[0], ", ".join(names) + "\n")
+    heading = " / ".join(names[:NAMES_IN_HEADING])
+    return Branch(names[0], f"[{heading}]\n" + indent("".join(branch.text for branch in family), "  "))
 
 
 def build_tree(vectors: Tensor, counts: Sequence[int], method: str, seed: int, notice: Callable[[str], None]) -> Tree:

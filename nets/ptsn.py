@@ -103,21 +103,20 @@ class PTSN(nn.Module):
         """One from the table, whose weights are part of the model. Returns the width of its features."""
         config = self.config
         self.backbone = build_for_photos(config.backbone, config.drop_path)
-        self.size = find_backbone(config.backbone).size
         self.backbone.requires_grad_(not config.frozen)
-        normalisation = find_backbone(config.backbone).normalisation
-        self.intake = Intake(normalisation.mean, normalisation.deviation, CPU_PIXELS)
+        row = find_backbone(config.backbone)
+        self.size = row.size
+        self.intake = Intake(*row.normalisation, CPU_PIXELS)
         return self.backbone.width
 
     def _name_encoder(self, fields: dict[str, Any]) -> int:
         """A foundation encoder is no part of the state, and joins in `load_encoder`. Returns its features' width."""
-        from .encoders import NamedEncoder, leave_out_of_state  # here, so that a copy with Swin does without it
+        from .encoders import NamedEncoder  # here, so that a copy with Swin does without it
 
         encoder = NamedEncoder(**fields)
         self.backbone = nn.Module()
         self.size = encoder.size
-        self.intake = encoder.intake()
-        leave_out_of_state(self, "backbone")
+        encoder.make_room_in(self)
         return encoder.grid_width
 
     def load_encoder(self, weights: str | Path | None = None) -> None:

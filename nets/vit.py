@@ -72,25 +72,15 @@ def renamed(tensors: Mapping[str, Tensor], renames: Sequence[tuple[str, str]]) -
 class Block(nn.Module):
     """A pre-norm transformer block, shared with CLIP's text tower."""
 
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        eps: float,
-        activation: Callable[[Tensor], Tensor],
-        drop_path: float = 0.0,
-        *,
-        mlp_width: int | None = None,
-        gated: bool = False,
-        layer_scale: bool = False,
-    ) -> None:
+    def __init__(self, config: ViTConfig, activation: Callable[[Tensor], Tensor], drop_path: float = 0.0) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads = config.heads
         self.activation = activation
         self.drop_path = drop_path
-        self.gated = gated
-        self.norm1 = nn.LayerNorm(width, eps)
-        self.norm2 = nn.LayerNorm(width, eps)
+        self.gated = config.swiglu
+        width = config.width
+        self.norm1 = nn.LayerNorm(width, config.eps)
+        self.norm2 = nn.LayerNorm(width, config.eps)
 
         # Self-attention.
         self.query = nn.Linear(width, width)
@@ -99,13 +89,13 @@ class Block(nn.Module):
         self.proj = nn.Linear(width, width)
 
         # The MLP. When it is gated, fc1 gives the gates and then the values.
-        hidden = mlp_width or MLP_RATIO * width
-        self.fc1 = nn.Linear(width, 2 * hidden if gated else hidden)
+        hidden = config.mlp_width or MLP_RATIO * width
+        self.fc1 = nn.Linear(width, 2 * hidden if self.gated else hidden)
         self.fc2 = nn.Linear(hidden, width)
 
         # LayerScale, for the attention and for the MLP.
-        self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
-        self.scale2 = nn.Parameter(torch.ones(width)) if layer_scale else None
+        self.scale1 = nn.Parameter(torch.ones(width)) if config.layer_scale else None
+        self.scale2 = nn.Parameter(torch.ones(width)) if config.layer_scale else None
 
     def forward(self, x: Tensor, causal: bool = False, first_only: bool = False) -> Tensor:
         """[B, tokens, width] -> the same. With `causal`, a token sees only itself and those before it.
@@ -174,34 +164,25 @@ class ViT(nn.Module):
         self.embed = nn.Conv2d(3, self.width, config.patch, stride=config.patch)
         self.cls_token = learnt_tokens(1, self.width)
         self.positions = learnt_tokens(config.prefix_positions + patches, self.width)
-        self.registers = None
-        if config.registers:
-            self.registers = learnt_tokens(config.registers, self.width)
+        self.registers = learnt_tokens(config.registers, self.width) if config.registers else None
 
         # The rates are made on the CPU so that they can be read when the model is built on the meta device.
         drop_rates = torch.linspace(0, config.drop_path, config.depth, device="cpu").tolist()
-        self.blocks = nn.ModuleList(
-            Block(
-                self.width,
-                config.heads,
-                config.eps,
-                activation=F.silu if config.swiglu else F.gelu,
-                drop_path=rate,
-                mlp_width=config.mlp_width,
-                gated=config.swiglu,
-                layer_scale=config.layer_scale,
-            )
-            for rate in drop_rates
-        )
+        activation = F.silu if config.swiglu else F.gelu
+        self.blocks = nn.ModuleList(Block(config, activation, rate) for rate in drop_rates)
         self.norm = nn.LayerNorm(self.width, config.eps)
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images [B, 3, size, size] -> grid features [B, grid, width]: the patches' tokens alone."""
+        return self.norm(self.encode(images)[:, 1 + self.config.registers :])
+
+    def encode(self, images: Tensor) -> Tensor:
+        """The last block's output, for all of `tokens`."""
         x = self.tokens(images)
         recompute = self.config.checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
-        return self.norm(x[:, 1 + self.config.registers :])
+        return x
 
     def tokens(self, images: Tensor) -> Tensor:
         """The first block's input [B, tokens, width]: the class token, the registers, then the patches row by row."""

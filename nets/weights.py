@@ -28,7 +28,7 @@ import urllib.request
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -290,26 +290,22 @@ def download(url: str, path: Path, token: str = "") -> None:
     # Each process writes a file of its own, and renames it once it is whole.
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
+    opener = urllib.request.build_opener(KeepTokenOnHost)
     try:
-        save_response(request, part)
+        with opener.open(request, timeout=TIMEOUT) as response, part.open("wb") as file:
+            shutil.copyfileobj(response, file, COPY_BYTES)
+            received = file.tell()
+            expected = int(response.headers.get("Content-Length", received))
+            if received != expected:
+                raise OSError(f"cut off after {received:,} of {expected:,} bytes")
+            file.flush()
+            os.fsync(file.fileno())
         if not path.exists():  # another process may have it mapped by now, and Windows could not replace it then
             part.replace(path)
     except (OSError, http.client.HTTPException) as error:
         raise download_error(url, path, error) from error
     finally:
         part.unlink(missing_ok=True)
-
-
-def save_response(request: urllib.request.Request, path: Path) -> None:
-    opener = urllib.request.build_opener(KeepTokenOnHost)
-    with opener.open(request, timeout=TIMEOUT) as response, path.open("wb") as file:
-        shutil.copyfileobj(response, file, COPY_BYTES)
-        received = file.tell()
-        expected = int(response.headers.get("Content-Length", received))
-        if received != expected:
-            raise OSError(f"cut off after {received:,} of {expected:,} bytes")
-        file.flush()
-        os.fsync(file.fileno())
 
 
 class KeepTokenOnHost(urllib.request.HTTPRedirectHandler):
@@ -351,13 +347,6 @@ def download_error(url: str, path: Path, error: Exception) -> OSError:
     return OSError(f"{failure}; try again, or give a local path instead")
 
 
-class Stored(NamedTuple):
-    """One tensor of a safetensors file."""
-
-    layout: Tensor  # its shape and type, without values
-    offset: int  # of its first byte in the file
-
-
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The format is 8 bytes for the header's length, a JSON header, then the tensors' bytes."""
     # The file is mapped only once it is known to be sound, because Windows cannot delete a mapped file.
@@ -365,31 +354,30 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         try:
             size = os.fstat(file.fileno()).st_size
             length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-            if LENGTH_BYTES + length > min(size, MAX_HEADER):
+            header_end = LENGTH_BYTES + length
+            if header_end > min(size, MAX_HEADER):
                 raise ValueError("the header is too long")
             header = json.loads(file.read(length))
             header.pop("__metadata__", None)
-            stored = {name: locate(entry, LENGTH_BYTES + length, size) for name, entry in header.items()}
+            stored = []
+            for name, entry in header.items():
+                layout = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")  # it has no values
+                begin, end = (header_end + int(offset) for offset in entry["data_offsets"])
+                if not header_end <= begin <= end <= size or end - begin != layout.nbytes:
+                    raise ValueError("a tensor lies outside the file")
+                stored.append((name, layout, begin))
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
             raise WeightsError(f"{path} is cut short or is not a safetensors file; download it again") from error
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # changing a tensor leaves the file alone
-    return {name: mapped_tensor(data, *one) for name, one in stored.items()}
 
-
-def locate(entry: Mapping[str, Any], header_end: int, file_size: int) -> Stored:
-    """From one entry of a safetensors header."""
-    layout = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")
-    begin, end = (header_end + int(offset) for offset in entry["data_offsets"])
-    if not header_end <= begin <= end <= file_size or end - begin != layout.nbytes:
-        raise ValueError("a tensor lies outside the file")
-    return Stored(layout, begin)
-
-
-def mapped_tensor(data: mmap.mmap, layout: Tensor, offset: int) -> Tensor:
-    """A view of the file."""
-    if layout.numel() == 0:  # frombuffer refuses an empty tensor
-        return torch.empty(layout.shape, dtype=layout.dtype)
-    return torch.frombuffer(data, dtype=layout.dtype, count=layout.numel(), offset=offset).view(layout.shape)
+    tensors = {}
+    for name, layout, begin in stored:
+        if layout.numel():
+            flat = torch.frombuffer(data, dtype=layout.dtype, count=layout.numel(), offset=begin)
+            tensors[name] = flat.view(layout.shape)
+        else:  # frombuffer refuses an empty tensor
+            tensors[name] = torch.empty_like(layout, device="cpu")
+    return tensors
 
 
 def read_pytorch(path: Path) -> dict[str, Tensor]:
@@ -405,21 +393,14 @@ def read_pytorch(path: Path) -> dict[str, Tensor]:
                 "download it again, or save its state_dict alone"
             ) from error
 
-    tensors = named_tensors(saved)
-    if not tensors:
-        raise WeightsError(f"{path} holds no named tensors; give a file with a model's state_dict")
-    return tensors
-
-
-def named_tensors(saved: object) -> dict[str, Tensor]:
-    if not isinstance(saved, dict):
-        return {}
-
     # A training checkpoint keeps the weights under one of these keys.
-    state = saved
+    state = saved if isinstance(saved, dict) else {}
     for wrapper in ("model", "state_dict"):
         if isinstance(state.get(wrapper), dict):
             state = state[wrapper]
 
     # DistributedDataParallel puts "module." before every name.
-    return {str(key).removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
+    tensors = {str(key).removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
+    if not tensors:
+        raise WeightsError(f"{path} holds no named tensors; give a file with a model's state_dict")
+    return tensors

@@ -27,7 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .encoders import FOUNDATION, NamedEncoder, leave_out_of_state
+from .encoders import FOUNDATION, NamedEncoder
 from .layers import Dropout
 from .probe import fit_probe
 from .sgmt import PatchModel
@@ -98,10 +98,10 @@ class SlideClassifier(PatchModel):
         # A foundation encoder is no part of the state. It joins in `load_encoder`.
         if config.backbone == FOUNDATION:
             assert config.encoder is not None
-            super().__init__("none", NamedEncoder(**config.encoder).width, config.stages, freeze="backbone")
-            self.intake = NamedEncoder(**config.encoder).intake()
+            encoder = NamedEncoder(**config.encoder)
+            super().__init__("none", encoder.width, config.stages, freeze="backbone")
+            encoder.make_room_in(self)
             self.takes_pixels = True
-            leave_out_of_state(self, "backbone")
         else:
             super().__init__(config.backbone, config.features, config.stages, freeze="backbone")
         self.config = config

@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .encoders import FOUNDATION, NamedEncoder, leave_out_of_state
+from .encoders import FOUNDATION, NamedEncoder
 from .layers import Dropout, Memory, caption_log_probs
 from .probe import Probe
 from .sgmt import SGMT, UNKNOWN_SUBTYPE, SGMTConfig
@@ -94,10 +94,10 @@ class WholeSGMT(SGMT):
         # A foundation encoder is no part of the state. It joins in `load_encoder`.
         if config.backbone == FOUNDATION:
             assert config.encoder is not None
-            super().__init__(replace(config, backbone="none", features=NamedEncoder(**config.encoder).width))
-            self.intake = NamedEncoder(**config.encoder).intake()
+            encoder = NamedEncoder(**config.encoder)
+            super().__init__(replace(config, backbone="none", features=encoder.width))
+            encoder.make_room_in(self)
             self.takes_pixels = True
-            leave_out_of_state(self, "backbone")
         else:
             super().__init__(config)
         self.config = config

@@ -1,12 +1,12 @@
 """Word vectors for PTSN's prototypes: from CLIP, BERT, a GloVe text file, or the captions' own co-occurrences."""
 
-import itertools
 import json
 import math
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .vit import Block, renamed
+from .vit import Block, ViTConfig, renamed
 from .weights import WeightsError, fetch, load_strict, read_text, read_weights
 
 CLIP = "openai/clip-vit-base-patch32"
@@ -107,14 +107,7 @@ def bert_vectors(source: str, words: Sequence[str]) -> Tensor:
 
 def word_pieces(word: str, ids: Mapping[str, int]) -> list[int]:
     """The ids of a word's pieces, by uncased WordPiece. A part that it cannot spell, BERT's [UNK], is left out."""
-    found = []
-    for part in _split_as_bert(word):
-        found += _spell(part, ids)
-    return found
-
-
-def _split_as_bert(word: str) -> list[str]:
-    """In lower case and without accents, with each punctuation mark and Chinese character as a part of its own."""
+    # In lower case and without accents, with each punctuation mark and Chinese character as a part of its own.
     spaced = ""
     for char in unicodedata.normalize("NFD", word.lower()):
         category = unicodedata.category(char)
@@ -124,7 +117,7 @@ def _split_as_bert(word: str) -> list[str]:
             spaced += f" {char} "
         elif category not in ("Mn", "Cf"):  # accents and invisible marks
             spaced += char
-    return spaced.split()
+    return [piece for part in spaced.split() for piece in _spell(part, ids)]
 
 
 def _spell(part: str, ids: Mapping[str, int]) -> list[int]:
@@ -132,13 +125,11 @@ def _spell(part: str, ids: Mapping[str, int]) -> list[int]:
     found: list[int] = []
     while part:
         prefix = "##" if found else ""  # marks a piece that continues a word
-        end = len(part)
-        while end > 0 and prefix + part[:end] not in ids:
-            end -= 1
-        if end == 0:
+        known = [end for end in range(1, len(part) + 1) if prefix + part[:end] in ids]
+        if not known:
             return []
-        found.append(ids[prefix + part[:end]])
-        part = part[end:]
+        found.append(ids[prefix + part[: known[-1]]])
+        part = part[known[-1] :]
     return found
 
 
@@ -150,75 +141,54 @@ def glove_vectors(path: Path, words: Sequence[str]) -> Tensor:
     wanted = set(words)
     found = {}
     width = 0
-    for number, line in enumerate(_lines(path), start=1):
-        # The first line is always read, as it gives the width and shows whether this is a GloVe file at all.
-        if number == 1:
-            width = len(line.split()[1:])
-        elif line.partition(" ")[0] not in wanted:
-            continue
-
-        word, *values = line.rstrip().rsplit(" ", width)  # a few of GloVe's "words" hold spaces
-        vector = _finite_numbers(values)
-        if vector is None or len(vector) != width or width < 2:
-            raise WeightsError(f"{path}, line {number}: not a word and its vector; give a whole GloVe text file")
-        found[word] = vector
-    return torch.stack([found.get(word, torch.zeros(width)) for word in words])
-
-
-def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            yield from file
+            for number, line in enumerate(file, start=1):
+                # The first line is always read, as it gives the width and shows whether this is a GloVe file at all.
+                if number == 1:
+                    width = len(line.split()[1:])
+                elif line.partition(" ")[0] not in wanted:
+                    continue
+
+                word, *values = line.rstrip().rsplit(" ", width)  # a few of GloVe's "words" hold spaces
+                found[word] = torch.tensor([float(value) for value in values])
+                if len(values) != width or width < 2 or not found[word].isfinite().all():
+                    raise ValueError
     except UnicodeDecodeError:
         raise WeightsError(f"{path} is not UTF-8 text; give an unzipped GloVe text file") from None
-
-
-def _finite_numbers(values: list[str]) -> Tensor | None:
-    """None unless every value is a finite number."""
-    try:
-        vector = torch.tensor([float(value) for value in values])
     except ValueError:
-        return None
-    return vector if vector.isfinite().all() else None
+        raise WeightsError(f"{path}, line {number}: not a word and its vector; give a whole GloVe text file") from None
+    return torch.stack([found.get(word, torch.zeros(width)) for word in words])
 
 
 def cooccurrence_vectors(words: Sequence[str], captions: Sequence[Sequence[str]]) -> Tensor:
     """Each word's positive pointwise mutual information with the common words near it."""
-    counts = _cooccurrences(words, captions)
-    by_chance = counts.sum(1, keepdim=True) * counts.sum(0)
-    ratio = counts * counts.sum() / by_chance.clamp_min(1e-12)
-    information = ratio.clamp_min(1).log()
-    return F.normalize(information, dim=1)
-
-
-def _cooccurrences(words: Sequence[str], captions: Sequence[Sequence[str]]) -> Tensor:
-    """[words, commonest words]: how often they are within REACH of each other, each time weighted by 1 / distance."""
     # All captions as one stream of ids. One more id stands for other words, and keeps the captions out of reach.
     ids = {word: row for row, word in enumerate(words)}
     other = len(words)
-    gap = [other] * REACH
     joined = []
     for caption in captions:
-        joined += [ids.get(word, other) for word in caption]
-        joined += gap
+        joined += [ids.get(word, other) for word in caption] + [other] * REACH
     stream = np.array(joined, dtype=np.int64)
 
     # Each of the commonest words gets a column. All the others share one more.
-    frequencies = np.bincount(stream, minlength=len(words))[: len(words)]
+    frequencies = np.bincount(stream, minlength=other)[:other]
     commonest = np.argsort(-frequencies, kind="stable")[:CONTEXTS]
-    column = np.full(len(words) + 1, len(commonest))
+    column = np.full(other + 1, len(commonest))
     column[commonest] = np.arange(len(commonest))
 
-    # Count each pair both ways round. np.add.at is quicker with flat indices.
-    table = np.zeros((len(words) + 1, len(commonest) + 1))
-    cells = table.reshape(-1)
-    row_length = table.shape[1]
+    # Count each pair both ways round, weighted by 1 / distance. np.add.at is quicker with flat indices.
+    table = np.zeros((other + 1, len(commonest) + 1))
     for distance in range(1, REACH + 1):
         earlier = stream[:-distance]
         later = stream[distance:]
-        np.add.at(cells, later * row_length + column[earlier], 1 / distance)
-        np.add.at(cells, earlier * row_length + column[later], 1 / distance)
-    return torch.from_numpy(table[:-1, :-1]).float()  # without the row and the column for the others
+        for rows, contexts in ((later, earlier), (earlier, later)):
+            np.add.at(table.ravel(), rows * table.shape[1] + column[contexts], 1 / distance)
+    counts = torch.from_numpy(table[:-1, :-1]).float()  # without the row and the column for the others
+
+    by_chance = counts.sum(1, keepdim=True) * counts.sum(0)
+    ratio = counts * counts.sum() / by_chance.clamp_min(1e-12)
+    return F.normalize(ratio.clamp_min(1).log(), dim=1)
 
 
 # CLIP's text tower and byte-pair encoding (Radford and others, 2021, arXiv:2103.00020), to embed bare words
@@ -297,26 +267,27 @@ class BytePairs:
         """Start from the chunk's bytes, and join the neighbours of the lowest rank until no pair has a rank."""
         tokens = [SYMBOLS[byte] for byte in chunk.encode()]
         tokens[-1] += WORD_END
-        while True:
-            pairs = list(itertools.pairwise(tokens))
-            known = [pair for pair in pairs if pair in self.ranks]
-            if not known:
-                return tokens
-            best = min(known, key=lambda pair: self.ranks[pair])
-            at = pairs.index(best)
-            tokens[at : at + 2] = ["".join(best)]
+        while known := [(self.ranks[pair], at) for at, pair in enumerate(pairwise(tokens)) if pair in self.ranks]:
+            _, at = min(known)
+            tokens[at : at + 2] = [tokens[at] + tokens[at + 1]]
+        return tokens
 
 
 class TextTower(nn.Module):
-    """A causal transformer over `tokens` ids and at most `length` places, projected to `out` features."""
+    """A causal transformer over `tokens` ids, untrained, in the sizes of a checkpoint's settings and tensors."""
 
-    def __init__(self, tokens: int, length: int, width: int, depth: int, heads: int, out: int, activation: str) -> None:
+    def __init__(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], tokens: int) -> None:
         super().__init__()
+        length, width = tensors["position_embedding.weight"].shape
         self.token_embedding = nn.Embedding(tokens, width)
         self.position_embedding = nn.Embedding(length, width)
-        self.blocks = nn.ModuleList(Block(width, heads, NORM_EPS, ACTIVATIONS[activation]) for _ in range(depth))
+
+        # A setting that config.json leaves out has ViT-B/32's value.
+        config = ViTConfig(width=width, heads=settings.get("num_attention_heads", 8), eps=NORM_EPS)
+        activation = ACTIVATIONS[settings.get("hidden_act", "quick_gelu")]
+        self.blocks = nn.ModuleList(Block(config, activation) for _ in range(settings.get("num_hidden_layers", 12)))
         self.norm = nn.LayerNorm(width, NORM_EPS)
-        self.text_projection = nn.Linear(width, out, bias=False)
+        self.text_projection = nn.Linear(width, len(tensors["text_projection.weight"]), bias=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         """Texts of one length [B, length] -> their features [B, out], read at the end token."""
@@ -330,37 +301,16 @@ class TextTower(nn.Module):
 def load_clip(source: str | Path) -> tuple[BytePairs, TextTower]:
     """From a Hugging Face name or folder with config.json, merges.txt and the weights."""
     config_text = read_text(fetch(source, "config.json"))
-    pairs = BytePairs(read_merges(fetch(source, "merges.txt")))
+    merges = read_text(fetch(source, "merges.txt")).splitlines()  # one pair of tokens a line, in order of rank
+    pairs = BytePairs([tuple(line.split()) for line in merges if line and not line.startswith("#version")])
     tensors = renamed(read_weights(source), RENAMES)
     try:
-        tower = build_tower(json.loads(config_text), tensors, tokens=pairs.end + 1)
+        config = json.loads(config_text)
+        tower = TextTower(config.get("text_config") or config, tensors, tokens=pairs.end + 1)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise WeightsError(
-            f"{source} is not a CLIP model ({error!r}); give one like openai/clip-vit-base-patch32"
-        ) from None
+        raise WeightsError(f"{source} is not a CLIP model ({error!r}); give one like {CLIP}") from None
     load_strict(tower, tensors, source)
     return pairs, tower.eval()
-
-
-def read_merges(path: Path) -> list[tuple[str, ...]]:
-    """merges.txt has one pair of tokens a line, in order of rank."""
-    lines = read_text(path).splitlines()
-    return [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
-
-
-def build_tower(config: Mapping[str, Any], tensors: Mapping[str, Tensor], tokens: int) -> TextTower:
-    """An untrained tower of a checkpoint's sizes. A setting that config.json leaves out has ViT-B/32's value."""
-    settings = config.get("text_config") or config
-    length, width = tensors["position_embedding.weight"].shape
-    return TextTower(
-        tokens=tokens,
-        length=length,
-        width=width,
-        depth=settings.get("num_hidden_layers", 12),
-        heads=settings.get("num_attention_heads", 8),
-        out=len(tensors["text_projection.weight"]),
-        activation=settings.get("hidden_act", "quick_gelu"),
-    )
 
 
 @torch.no_grad()
