@@ -1,7 +1,7 @@
 """score.py's two files as items to score: each prediction with its reference, by training's rule for ids."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from plaincap.data.discovery.ids import Closeness, Ids, Match
 from plaincap.data.errors import InputError
 from plaincap.data.images import is_image
-from plaincap.data.tables.cells import Columns, examples, fold
+from plaincap.data.tables.cells import Columns, examples, fold, quiet
 from plaincap.data.tables.predictions import SavedResult, read_results
 from plaincap.data.tables.table import Row, cases_of
 from plaincap.metrics.clinical import Prediction
@@ -36,12 +36,9 @@ def some(ids: Sequence[str]) -> str:
 
 def by_case(references: dict[str, Row], predictions: Path, columns: Columns | None = None) -> dict[str, Row]:
     """The references with the rows of each case as one, as in training, unless the predictions are of single slides."""
-    rows = []
-    for key, reference in references.items():
-        text = reference.captions[0] if reference.captions else ""
-        case = reference.case if text else reference.case or reference.patient  # as caption.py --cases reads a table
-        rows.append(Row(key, text, reference.subtype, split=reference.split, case=case))
-    bag_of = cases_of(rows, notice=lambda _: None)
+    # In a table with no texts a patient serves as the case, as for caption.py --cases.
+    rows = [row if row.text else replace(row, case=row.case or row.patient) for row in references.values()]
+    bag_of = cases_of(rows, quiet)
     case_names = set(bag_of.values()) - references.keys()
     if not case_names or case_names.isdisjoint(read_results(predictions, columns=columns)):
         return references
@@ -89,8 +86,8 @@ def _one_each(predictions: dict[str, SavedResult], matches: dict[str, Match], pa
     first_name: dict[str, str] = {}
     for name, match in matches.items():
         first = first_name.setdefault(match.id, name)
-        same_caption = predictions[first].caption == predictions[name].caption
-        if same_caption and predictions[first].subtype == predictions[name].subtype:
+        earlier, result = predictions[first], predictions[name]
+        if earlier.caption == result.caption and earlier.subtype == result.subtype:
             continue
         if match.closeness == Closeness.PART:  # no slide's caption is the case's, and a report must not count twice
             raise InputError(
@@ -162,43 +159,31 @@ def labelled_ids(results: Mapping[str, SavedResult], references: Mapping[str, Ro
 
 def items_of(results: Mapping[str, SavedResult], references: Mapping[str, Row], path: Path) -> list[Item]:
     """One for each of these references. `path` is the results' file."""
-    truth = [reference.subtype for reference in references.values() if reference.subtype]
-    predictions = predictions_of([results[key] for key in references], truth, path)
-
-    items = []
-    for (key, reference), prediction in zip(references.items(), predictions, strict=True):
-        row = replace(reference, id=key, text=" ".join(reference.captions))
-        items.append(Item(row, reference.captions, results[key].lines, prediction, unit_of(reference)))
-    return items
-
-
-def predictions_of(results: Sequence[SavedResult], truth: Sequence[str], path: Path) -> list[Prediction]:
-    """The results, with each subtype spelled as in `truth` where the two differ only in case or spacing."""
-    spellings = {fold(subtype): subtype for subtype in truth}
+    spellings = {fold(row.subtype): row.subtype for row in references.values() if row.subtype}
     respelled = set()
 
     def spell(subtype: str) -> str:
+        """As the references do, where the two differ only in case or spacing."""
         usual = spellings.setdefault(fold(subtype), subtype)
         if usual != subtype:
             respelled.add(f"{subtype!r} as {usual!r}")
         return usual
 
-    predictions = [_prediction(result, spell) for result in results]
+    items = []
+    for key, reference in references.items():
+        result = results[key]
+        probabilities: dict[str, float] = {}
+        if result.subtype and result.probabilities:
+            for subtype, probability in result.probabilities.items():
+                name = spell(subtype)  # a model that has two spellings of one subtype shares its probability
+                probabilities[name] = min(probabilities.get(name, 0.0) + probability, 1.0)
+        prediction = Prediction(result.subtype and spell(result.subtype), probabilities or None, result.status)
+        row = replace(reference, id=key, text=" ".join(reference.captions))
+        items.append(Item(row, reference.captions, result.lines, prediction, unit_of(reference)))
+
     if respelled:
         notice(f"{path}: subtypes that are spelled otherwise are read alike: {examples(sorted(respelled))}")
-    return predictions
-
-
-def _prediction(result: SavedResult, spell: Callable[[str], str]) -> Prediction:
-    if result.subtype is None:
-        return Prediction(None, status=result.status)
-
-    # A model that has two spellings of one subtype shares its probability between them.
-    probabilities: dict[str, float] = defaultdict(float)
-    for subtype, probability in (result.probabilities or {}).items():
-        name = spell(subtype)
-        probabilities[name] = min(probabilities[name] + probability, 1.0)
-    return Prediction(spell(result.subtype), dict(probabilities) or None, result.status)
+    return items
 
 
 def resampled_by(references: Sequence[Row], group: str | None) -> str | None:
@@ -217,8 +202,7 @@ def resampled_by(references: Sequence[Row], group: str | None) -> str | None:
 def resampling_notice(references: Sequence[Row], group: str | None) -> str:
     """What the intervals and comparisons of these items draw."""
     units = [unit_of(reference) for reference in references]
-    columns = resampled_by(references, group)
-    if columns:
+    if columns := resampled_by(references, group):
         groups = count_groups(group_numbers(units, len(units)))
         return f"the bootstrap resamples the {len(units)} items by {columns}, in {groups} groups"
     if len(units) > 1 and len(set(units)) == 1 and units[0]:

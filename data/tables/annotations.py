@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import Any
 from ..errors import INPUT_ERRORS, InputError, MissingFile
 from ..images import is_image, listing
 from ..patients import named_patient
-from .cells import COLUMNS, PARTS, PHOTO_COLUMNS, clean_caption, clean_split, examples
+from .cells import COLUMNS, PARTS, PHOTO_COLUMNS, Notice, clean_caption, clean_split, examples, quiet
 from .sheets import (
     DATA_FRAMES,
     WORKBOOKS,
     MissingColumn,
     Record,
+    filled_lines,
     is_json,
     is_json_lines,
     json_id,
@@ -37,8 +38,8 @@ ANNOTATION_NAMES = (  # what a data folder is searched for, best first
     r"captions_(train|val)\d*\.json",  # COCO's
     r"(?!.*lemma).*\.token(\.txt)?",  # Flickr's, but not its lemmatised copy
     r"captions\.(csv|tsv|txt|json)",
-    r".*\.(csv|tsv|json)",  # any other table
 )
+ANY_TABLE = r".*\.(csv|tsv|json)"
 COCO_FILE = re.compile(r"captions_(train|val)(\d*)\.json", re.IGNORECASE)
 METADATA = r"metadata\.(csv|jsonl)"  # Hugging Face's imagefolder has one in each part's folder
 LAST_RESORTS = (  # read, or refused by their name
@@ -62,7 +63,7 @@ PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")  # 007 is a name, not a number
 FLAGS = ("is_rejected", "is_precanned")  # VizWiz's marks for spam, and for its stock sentence on an unreadable photo
 
 
-def read_caption_files(path: Path, notice: Callable[[str], None], request: Request = USUAL) -> dict[Path, list[Row]]:
+def read_caption_files(path: Path, notice: Notice, request: Request = USUAL) -> dict[Path, list[Row]]:
     """The rows of each caption file that a path stands for."""
     files = find_annotations(path, request)
     has_sidecars = files[0].is_dir()
@@ -74,7 +75,8 @@ def read_caption_files(path: Path, notice: Callable[[str], None], request: Reque
 
     # An imagefolder's files name their photos from their own folders. One metadata.csv is a table like any other.
     is_imagefolder = bool(_named(files, METADATA)) and (len(files) > 1 or files[0].suffix.lower() == ".jsonl")
-    if (is_imagefolder and path.is_dir()) or (_file_parts(files, path) and len({file.parent for file in files}) > 1):
+    part_of = _file_parts(files, path)
+    if (is_imagefolder and path.is_dir()) or len({file.parent for file in part_of}) > 1:
         for file, rows in by_file.items():
             folder = file.parent.relative_to(path)
             by_file[file] = [replace(row, id=(folder / row.id).as_posix()) for row in rows]
@@ -83,7 +85,7 @@ def read_caption_files(path: Path, notice: Callable[[str], None], request: Reque
     all_rows = [row for rows in by_file.values() for row in rows]
     if any(row.split for row in all_rows):
         return by_file
-    if not is_imagefolder and (part_of := _file_parts(files, path)):
+    if part_of and not is_imagefolder:
         notice(f"{path}: the split goes by the files' names ({examples([file.name for file in files])})")
         by_file = {file: [replace(row, split=part_of[file]) for row in rows] for file, rows in by_file.items()}
         _one_row_each([row for rows in by_file.values() for row in rows], path)  # it refuses a photo in two parts
@@ -116,7 +118,7 @@ def _file_parts(files: list[Path], folder: Path) -> dict[Path, str | None]:
     return parts if len(set(parts.values()) - {None}) == len(files) else {}
 
 
-def name_unused_splits(table: Path, notice: Callable[[str], None]) -> None:
+def name_unused_splits(table: Path, notice: Notice) -> None:
     """For a caption file that gives no split: the files beside it that may, by their names or their cells."""
     found = []
     unopened = MAX_OPENED
@@ -157,18 +159,16 @@ def find_annotations(path: Path | str, request: Request = USUAL) -> list[Path]:
         return [path]
 
     # The nearest file with a known name wins.
-    *known_names, any_table = ANNOTATION_NAMES
     by_level = []
     for level in levels(path, shallow=True):
         files = [Path(file) for file in level if not is_image(file)]
         by_level.append(files)
-        for pattern in known_names:
-            found = _named(files, pattern)
-            if found:
+        for pattern in ANNOTATION_NAMES:
+            if found := _named(files, pattern):
                 return _one_data_set(found, path)
 
     # Then any other table. Beside metadata or sidecar files, it may be a downloader's log: its content must tell.
-    tables = _nearest(by_level, any_table)
+    tables = _nearest(by_level, ANY_TABLE)
     others = [table for table in tables if not _named([table], METADATA)]
     metadata = _nearest(by_level, METADATA)
     has_sidecars = any(_sidecars(path, request).values())
@@ -182,8 +182,7 @@ def find_annotations(path: Path | str, request: Request = USUAL) -> list[Path]:
     if has_sidecars:
         return [path]
     for pattern in LAST_RESORTS:
-        found = _nearest(by_level, pattern)
-        if found:
+        if found := _nearest(by_level, pattern):
             return _one_data_set(found, path)
     raise InputError(f"{path}: no caption file in it; add captions.csv, or COCO's, Karpathy's or Flickr's file")
 
@@ -193,7 +192,7 @@ def levels(root: Path, shallow: bool = False) -> Iterator[list[str]]:
     folders = [str(root)]
     seen: set[str] = set()  # a link may lead back up
     for depth in count():
-        seen.update(os.path.realpath(folder) for folder in folders)
+        seen.update(map(os.path.realpath, folders))
         paths = []
         for folder in folders:
             if os.access(folder, os.R_OK):
@@ -212,8 +211,7 @@ def _named(files: list[Path], pattern: str) -> list[Path]:
 def _nearest(by_level: list[list[Path]], pattern: str) -> list[Path]:
     """The files of this name on the highest level that has any."""
     for files in by_level:
-        found = _named(files, pattern)
-        if found:
+        if found := _named(files, pattern):
             return found
     return []
 
@@ -222,8 +220,7 @@ def _one_data_set(files: list[Path], folder: Path) -> list[Path]:
     """The one caption file, one for each part, or COCO's two of one year. Any other choice is the user's to make."""
     coco_by_year = defaultdict(list)
     for file in files:
-        match = COCO_FILE.fullmatch(file.name)
-        if match:
+        if match := COCO_FILE.fullmatch(file.name):
             coco_by_year[match[2]].append(file)
 
     if coco_by_year:  # the latest year whose photos are there, or else the latest
@@ -244,7 +241,7 @@ def _several(files: list[Path], folder: Path) -> InputError:
 
 def _holds_captions(file: Path, request: Request) -> bool:
     try:
-        return bool(read_annotations(file, lambda _: None, Request(request.columns)))
+        return bool(read_annotations(file, quiet, Request(request.columns)))
     except INPUT_ERRORS:
         return False
 
@@ -254,25 +251,18 @@ def _sidecars(folder: Path, request: Request) -> dict[str, Path | None]:
     sidecars: dict[str, Path | None] = {}
     for level in levels(folder, shallow=request.older_run):
         texts = {path.lower(): Path(path) for path in level if path.lower().endswith(SIDECARS)}
-        for path in level:
-            if is_image(path):
-                sidecars[path.removeprefix(f"{folder}/")] = _sidecar_among(texts, path.lower())
+        for path in filter(is_image, level):
+            photo = path.lower()
+            starts = (photo, os.path.splitext(photo)[0])  # a.jpg.txt comes before a.txt
+            names = [start + suffix for suffix in SIDECARS for start in starts if start + suffix in texts]
+            sidecars[path.removeprefix(f"{folder}/")] = texts[names[0]] if names else None
     return sidecars
-
-
-def _sidecar_among(texts: dict[str, Path], photo: str) -> Path | None:
-    """For a.jpg, that is a.jpg.txt or a.txt. The paths are in lower case."""
-    for suffix in SIDECARS:
-        for start in (photo, os.path.splitext(photo)[0]):
-            if start + suffix in texts:
-                return texts[start + suffix]
-    return None
 
 
 # What one file says
 
 
-def read_annotations(path: Path | str, notice: Callable[[str], None], request: Request = USUAL) -> list[Row]:
+def read_annotations(path: Path | str, notice: Notice, request: Request = USUAL) -> list[Row]:
     """One row for each captioned picture of an annotation file, whose format is told from its content."""
     path = Path(path)
     rows = _read_other_format(path, notice)
@@ -296,7 +286,7 @@ def _refuse_columns(path: Path, request: Request) -> None:
         raise MissingColumn(f"{path}: it is no table, so it has no columns to name; leave out --columns")
 
 
-def _read_other_format(path: Path, notice: Callable[[str], None]) -> list[Row] | None:
+def _read_other_format(path: Path, notice: Notice) -> list[Row] | None:
     """Tell a file's format from its start, and read it. A picture may have several rows. None for a table."""
     text = read_text(path)
     first_line = text.lstrip()[:1000].split("\n")[0].strip()
@@ -312,7 +302,7 @@ def _read_other_format(path: Path, notice: Callable[[str], None]) -> list[Row] |
     return None
 
 
-def _table_rows(path: Path, notice: Callable[[str], None], request: Request) -> list[Row]:
+def _table_rows(path: Path, notice: Notice, request: Request) -> list[Row]:
     """From a table of photos, one for each caption, or from a table of slides, one for each slide."""
     table = read_table(path, notice, request, COLUMNS if request.for_scoring else PHOTO_COLUMNS)
     has_slides = any(one.cells["id"] and one.cells["subtype"] and not is_image(_name_in(one)) for one in table)
@@ -336,7 +326,7 @@ def _name_in(record: Record) -> str:
     return record.cells["id"] if record.cells["id"] and not names_a_photo else image
 
 
-def _json_rows(data: Any, path: Path, notice: Callable[[str], None]) -> list[Row]:
+def _json_rows(data: Any, path: Path, notice: Notice) -> list[Row]:
     expected = 'expected COCO\'s captions ("images" and "annotations") or Karpathy\'s ("images" with "sentences")'
     if isinstance(data, dict) and data and data.keys().isdisjoint({"images", "annotations"}):
         first = json.dumps(next(iter(data))[:60])
@@ -360,16 +350,14 @@ def _karpathy_rows(data: dict[str, Any], path: Path) -> Iterator[Row]:
         where = f"{path}, images[{index}]"
         name = json_id(image["filename"], where)
         texts = [line["raw"] if "raw" in line else " ".join(line["tokens"]) for line in image["sentences"]]
-        number = None
-        if image.get("cocoid") is not None:
-            number = _as_integer(json_id(image["cocoid"], where))
+        key = "" if image.get("cocoid") is None else json_id(image["cocoid"], where)
         split = clean_split(str(image.get("split") or ""), where)
         if image.get("filepath"):
             name = f"{image['filepath'].strip()}/{name}"
-        yield _row(name, [clean_caption(text, where) for text in texts], split, number)
+        yield _row(name, [clean_caption(text, where) for text in texts], key, split)
 
 
-def _coco_rows(data: dict[str, Any], path: Path, notice: Callable[[str], None]) -> Iterator[Row]:
+def _coco_rows(data: dict[str, Any], path: Path, notice: Notice) -> Iterator[Row]:
     """From {"annotations": [{"image_id", "caption"}], "images": [{"id", "file_name"}]}, where "images" is optional."""
     captions: dict[str, list[str]] = {}
     flagged = 0
@@ -389,9 +377,8 @@ def _coco_rows(data: dict[str, Any], path: Path, notice: Callable[[str], None]) 
         where = f"{path}, images[{index}]"
         key = json_id(image["id"], where)
         name = json_id(image.get("file_name", key), where)
-        if key in names and names[key] != name:
+        if names.setdefault(key, name) != name:
             raise InputError(f"{where}: id {key} stands for both {names[key]} and {name}; give each its own")
-        names[key] = name
     if not names:  # the ids stand for the file names
         names = {key: key for key in captions}
 
@@ -401,27 +388,23 @@ def _coco_rows(data: dict[str, Any], path: Path, notice: Callable[[str], None]) 
             f'{path}: {len(strays)} image ids are not in "images" ({examples(strays)}); add or remove them'
         )
     for key, name in names.items():
-        yield _row(name, captions.get(key, []), coco_id=_as_integer(key))
+        yield _row(name, captions.get(key, []), key)
 
 
 def _token_rows(text: str, path: Path) -> Iterator[Row]:
     """From Flickr's token file, one for each line."""
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip()
-        if not line:
-            continue
+    for number, line in filled_lines(text):
         where = f"{path}, line {number}"
-        match = TOKEN_LINE.fullmatch(line)
+        match = TOKEN_LINE.fullmatch(line.strip())
         if not match:
             raise InputError(f"{where}: expected name.jpg#0, a tab and a caption; mend or remove the line")
         name, caption = match.groups(default="")
-        quoted = QUOTED.fullmatch(caption)
-        if quoted:
+        if quoted := QUOTED.fullmatch(caption):
             caption = quoted[1].replace('""', '"')
         yield _row(name.strip(), [clean_caption(caption, where)])
 
 
-def _sidecar_rows(folder: Path, notice: Callable[[str], None], request: Request) -> list[Row]:
+def _sidecar_rows(folder: Path, notice: Notice, request: Request) -> list[Row]:
     rows = [_row(name, _sidecar_captions(file)) for name, file in _sidecars(folder, request).items()]
     notice(f"{folder}: each photo's captions are read from the text file of its name")
     several = [row.id for row in rows if len(row.captions) > 1]
@@ -435,18 +418,18 @@ def _sidecar_captions(file: Path | None) -> list[str]:
     if file is None or not file.read_bytes().strip():
         return []
     captions = []
-    for number, line in enumerate(read_text(file).split("\n"), 1):
+    for number, line in filled_lines(read_text(file)):
         where = f"{file}, line {number}"
-        if not line.strip():
-            continue
-        if not any(char.isalpha() for char in line):
+        if not any(map(str.isalpha, line)):
             raise InputError(f"{where}: no words in it, as in YOLO's boxes; write a caption, or add captions.csv")
         captions.append(clean_caption(line, where))
     return captions
 
 
-def _row(name: str, captions: list[str], split: str | None = None, coco_id: int | None = None) -> Row:
-    return Row(name, captions[0] if captions else "", split=split, captions=tuple(captions), coco_id=coco_id)
+def _row(name: str, captions: list[str], key: str = "", split: str | None = None) -> Row:
+    """`key` is the photo's id in COCO."""
+    number = int(key) if PLAIN_INTEGER.fullmatch(key) else None
+    return Row(name, captions[0] if captions else "", split=split, captions=tuple(captions), coco_id=number)
 
 
 def _one_row_each(rows: list[Row], path: Path) -> list[Row]:
@@ -467,7 +450,7 @@ def _one_row_each(rows: list[Row], path: Path) -> list[Row]:
     return joined
 
 
-def _captioned(rows: list[Row], path: Path, notice: Callable[[str], None]) -> list[Row]:
+def _captioned(rows: list[Row], path: Path, notice: Notice) -> list[Row]:
     """The rows that have captions. The others are counted."""
     uncaptioned = [row.id for row in rows if not row.text]
     if len(uncaptioned) == len(rows):
@@ -477,21 +460,16 @@ def _captioned(rows: list[Row], path: Path, notice: Callable[[str], None]) -> li
     return [row for row in rows if row.text]
 
 
-def flickr_parts(folder: Path | str) -> dict[str, str | None]:
+def flickr_parts(folder: Path) -> dict[str, str]:
     """Photo name -> train, val or test, from Flickr's lists in a folder. Empty if it has none."""
-    parts: dict[str, str | None] = {}
-    for name in listing(folder):
-        match = FLICKR_LIST.fullmatch(name)
-        if not match:
-            continue
-        path = Path(folder, name)
-        part = clean_split(match[1], name)
-        for line in read_text(path).split("\n"):
+    parts: dict[str, str] = {}
+    for match in filter(None, map(FLICKR_LIST.fullmatch, listing(folder))):
+        path = folder / match.string
+        part = PARTS[match[1].casefold()]
+        for _, line in filled_lines(read_text(path)):
             photo = line.strip()
-            if photo in parts and parts[photo] != part:
+            if parts.setdefault(photo, part) != part:
                 raise InputError(f"{path}: {photo} is in the {parts[photo]} list too; keep it in one")
-            if photo:
-                parts[photo] = part
     return parts
 
 
@@ -499,7 +477,3 @@ def coco_id(name: str) -> int | None:
     """The integer in one of COCO's own file names."""
     match = COCO_PHOTO.fullmatch(name)
     return int(match[1]) if match else None
-
-
-def _as_integer(key: str) -> int | None:
-    return int(key) if PLAIN_INTEGER.fullmatch(key) else None

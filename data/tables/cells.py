@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ..errors import InputError
@@ -43,7 +43,6 @@ PRINTED_LIST = re.compile(rf"(?:\[|\{{|c?\()(?:\s*+(?:{STRING.pattern})\s*+,?)++
 OTHER_LIST = re.compile(r"""(array\()?\[\s*([\[{]?['"]|np\.).*\](, dtype=.*)?\)?|\[\]""", re.DOTALL)
 
 MAX_CAPTION = 200_000  # characters; long pathology reports have 24,000
-MAX_EXAMPLES = 3  # names in one message
 
 NOT_ALPHANUMERIC = re.compile(r"[\W_]")
 CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")  # a terminal's colour codes too
@@ -84,11 +83,15 @@ def _unquoted(string: str) -> str:
         return ast.literal_eval(string)
 
 
+def _single_spaced(text: str) -> str:
+    return " ".join(CONTROL.sub(" ", text).split())
+
+
 def one_line(text: str, where: str) -> str:
     """A caption with single spaces for white space and control characters. `where` names its file and place."""
     if len(text) > MAX_CAPTION:
         raise InputError(f"{where}: the caption is over the limit of {MAX_CAPTION:,} characters; shorten it")
-    return " ".join(CONTROL.sub(" ", text).split())
+    return _single_spaced(text)
 
 
 def clean_caption(text: object, where: str) -> str:
@@ -103,7 +106,7 @@ def with_line_breaks(text: str) -> str:
     """As `one_line`, but with what tells a report's statements apart: line breaks, blank lines, indents and tabs."""
     lines = []
     for line in text.strip().splitlines():
-        cells = [" ".join(CONTROL.sub(" ", cell).split()) for cell in line.split("\t")]
+        cells = map(_single_spaced, line.split("\t"))
         content = "\t".join(filter(None, cells))
         lines.append(" " + content if content and line[0].isspace() else content)
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
@@ -111,7 +114,7 @@ def with_line_breaks(text: str) -> str:
 
 def clean_label(text: str) -> str:
     """A subtype, patient, case or group with single spaces, or "" if it counts as blank."""
-    label = " ".join(CONTROL.sub(" ", text).split())
+    label = _single_spaced(text)
     return "" if label.lower() in MISSING else label
 
 
@@ -125,7 +128,16 @@ def clean_split(text: str, where: str) -> str | None:
     return PARTS.get(word)
 
 
-def examples(names: Sequence[str]) -> str:
+# Messages
+
+Notice = Callable[[str], None]  # takes a line for the user
+
+
+def quiet(line: str) -> None:
+    """A Notice that says nothing."""
+
+
+def examples(names: Sequence[str], most: int = 3) -> str:
     """The first few names, for a message."""
-    shown = ", ".join(names[:MAX_EXAMPLES])
-    return f"{shown}, ..." if len(names) > MAX_EXAMPLES else shown
+    shown = ", ".join(names[:most])
+    return f"{shown}, ..." if len(names) > most else shown

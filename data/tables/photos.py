@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 
 from ..discovery.ids import composed
@@ -13,7 +14,7 @@ from ..images import is_image, listing
 from ..patients import link_patients
 from ..split import random_key, refuse_divided_patients, split_rows
 from .annotations import COCO_FILE, flickr_parts, levels, name_unused_splits, read_caption_files
-from .cells import Columns, examples
+from .cells import Columns, Notice, examples, quiet
 from .sheets import ARCHIVES, MissingColumn
 from .table import USUAL, Request, Row, in_nfc
 
@@ -33,7 +34,7 @@ class Photo(Row):
 def read_photo_set(
     path: Path | str,
     seed: int,
-    notice: Callable[[str], None],
+    notice: Notice,
     images: Path | str | None = None,
     columns: Columns | None = None,
 ) -> list[Photo]:
@@ -49,9 +50,7 @@ def read_photo_set(
     return [in_nfc(replace(photo, split=split[photo.id], patient=photo.patient or photo.case)) for photo in photos]
 
 
-def read_photo_sets(
-    paths: Sequence[Path], seed: int, notice: Callable[[str], None], columns: Columns | None = None
-) -> list[Photo]:
+def read_photo_sets(paths: Sequence[Path], seed: int, notice: Notice, columns: Columns | None = None) -> list[Photo]:
     """Several data sets as one. Each keeps the split that it has alone, and its ids begin with its folder's name."""
     by_name: dict[str, Path] = {}
     for path in paths:
@@ -61,9 +60,9 @@ def read_photo_sets(
         by_name[name] = path
 
     photos = []
-    columns_of = _columns_of_each(paths, columns, notice)
+    lacking = _lacking_columns(paths, columns, notice) if columns else []
     for name, path in by_name.items():
-        own = read_photo_set(path, seed, notice, columns=columns_of.get(path))
+        own = read_photo_set(path, seed, notice, columns=None if path in lacking else columns)
         photos += [replace(one, id=f"{name}/{one.id}", data_set=name) for one in own]
 
     # Sets overlap, as Flickr30k holds Flickr8k. What one set holds out, no other may teach.
@@ -86,29 +85,25 @@ def by_data_set(photos: Sequence[Photo]) -> dict[str, list[Photo]]:
     return dict(sets)
 
 
-def _columns_of_each(
-    paths: Sequence[Path], columns: Columns | None, notice: Callable[[str], None]
-) -> dict[Path, Columns]:
-    """--columns is for the data sets that have all that it names, and one must."""
-    if not columns:
-        return {}
+def _lacking_columns(paths: Sequence[Path], columns: Columns, notice: Notice) -> list[Path]:
+    """The data sets that --columns is not for, as they lack some of what it names. One must have it all."""
     lacking = {}
     for path in paths:
         try:
-            read_caption_files(path, lambda _: None, Request(columns))
+            read_caption_files(path, quiet, Request(columns))
         except MissingColumn as error:
             lacking[path] = error
     if len(lacking) == len(paths):
         raise lacking[paths[-1]]
     for path in lacking:
         notice(f"{path}: it lacks what --columns names, and is read without that")
-    return {path: columns for path in paths if path not in lacking}
+    return list(lacking)
 
 
 def locate_photos(
     path: Path | str,
     seed: int,
-    notice: Callable[[str], None],
+    notice: Notice,
     images: Path | str | None = None,
     request: Request = USUAL,
 ) -> list[Photo]:
@@ -121,28 +116,28 @@ def locate_photos(
     # Read the captions: one file, or one for each part.
     by_file = read_caption_files(path, notice, request)
     files = list(by_file)
+    source = files[0]
     rows = list({row.id: row for own in by_file.values() for row in own}.values())
 
     # Find the photos.
     ids = dict(zip((row.id for row in rows), photo_ids(rows), strict=True))
-    paths = _locate(list(ids), root, files[0], notice, shallow=request.older_run)
+    paths = _locate(list(ids), root, source, notice, shallow=request.older_run)
     rows = [row for row in rows if row.id in paths]
 
     # COCO's two files and Flickr's lists each give a split of their own.
     found_per_file = [[row.id for row in own if row.id in paths] for own in by_file.values()]
-    if len(files) == 2 and COCO_FILE.fullmatch(files[0].name) and all(found_per_file):
-        held_out = _hold_out(found_per_file[1], seed)
+    if len(files) == 2 and COCO_FILE.fullmatch(source.name) and all(found_per_file):
+        held_out = sorted(found_per_file[1], key=lambda name: random_key(seed, name))[: 2 * HELD_OUT]
         notice(f"{files[1]}: COCO publishes no test captions, so {len(held_out)} of these are halved into val and test")
-        rows = [replace(row, split=held_out.get(row.id, "train")) for row in rows]
-    elif any(row.split for row in rows) and flickr_parts(files[0].parent):
-        unlisted = [row.id for row in rows if not row.split]
-        if unlisted:
-            notice(
-                f"{files[0]}: {len(unlisted)} photos are in none of the lists and are left out ({examples(unlisted)})"
-            )
+        part_of = dict(zip(held_out, cycle(["test", "val"])))
+        rows = [replace(row, split=part_of.get(row.id, "train")) for row in rows]
+    elif not any(row.split for row in rows):
+        if source.is_file():
+            name_unused_splits(source, notice)
+    elif flickr_parts(source.parent):
+        if unlisted := [row.id for row in rows if not row.split]:
+            notice(f"{source}: {len(unlisted)} photos are in none of the lists and are left out ({examples(unlisted)})")
         rows = [row for row in rows if row.split]
-    elif not any(row.split for row in rows) and files[0].is_file():
-        name_unused_splits(files[0], notice)
 
     photos = []
     first_name: dict[Path, str] = {}
@@ -150,7 +145,7 @@ def locate_photos(
         # One photo under two names could land in two parts of the split.
         file = paths[row.id]
         if first_name.setdefault(file, row.id) != row.id:
-            raise InputError(f"{files[0]}: {first_name[file]} and {row.id} are the same photo; spell its name one way")
+            raise InputError(f"{source}: {first_name[file]} and {row.id} are the same photo; spell its name one way")
 
         # An id is the file's name as it is on disk, unless it needs its folder. A photo has no subtype to split by.
         photo = Photo(
@@ -180,7 +175,7 @@ def _photo_root(path: Path) -> Path:
     folder = path if path.is_dir() else path.parent
     if not CAPTION_FOLDER.fullmatch(folder.resolve().name):
         return folder
-    has_photos = any(is_image(name) for name in listing(folder)) or (folder / "images").is_dir()
+    has_photos = any(map(is_image, listing(folder))) or (folder / "images").is_dir()
     return folder if has_photos else folder.resolve().parent
 
 
@@ -188,16 +183,14 @@ def _refuse_packed_photos(root: Path) -> None:
     """Such as WebDataset's shards, whose logs would be taken for caption files."""
     archives = []
     for level in levels(root):
-        if any(is_image(path) for path in level):
+        if any(map(is_image, level)):
             return
         archives += [os.path.basename(path) for path in level if path.lower().endswith(ARCHIVES)]
     if archives:
         raise InputError(f"{root}: it holds no photos, and archives are not read ({examples(archives)}); unpack them")
 
 
-def _locate(
-    names: list[str], root: Path, source: Path, notice: Callable[[str], None], shallow: bool
-) -> dict[str, Path]:
+def _locate(names: list[str], root: Path, source: Path, notice: Notice, shallow: bool) -> dict[str, Path]:
     """Name -> its file: the path as written, else the nearest file of that name, with or without a suffix."""
     found = {name: root / name for name in names if os.path.isfile(root / name)}
     missing = [name for name in names if name not in found]
@@ -205,17 +198,22 @@ def _locate(
         return found
 
     # Look for the rest by name, one level of folders after another.
-    namesakes = Counter(os.path.basename(name) for name in names)
-    first_image = None
+    namesakes = Counter(map(os.path.basename, names))
+    first_image = ""
     for level in levels(root, shallow):
-        images = [path for path in level if is_image(path)]
-        if images and first_image is None:
-            first_image = images[0]
-        index = _index_by_name(images)
+        index = defaultdict(list)  # a loose name, with and without its suffix -> the paths that have it
+        for path in filter(is_image, level):
+            first_image = first_image or path
+            loose = _loose_name(path)
+            index[loose].append(path)
+            index[os.path.splitext(loose)[0]].append(path)
+
         for name in missing:
+            # Where the name alone does not tell, the path as written does. A bare name that none ends with fits all.
             files = index.get(_loose_name(name), [])
-            if len(files) > 1 or namesakes[os.path.basename(name)] > 1:  # the name alone does not tell
-                files = _narrow_by_path(files, name)
+            if len(files) > 1 or namesakes[os.path.basename(name)] > 1:
+                exact = [file for file in files if file.endswith(f"/{name}")]
+                files = exact if exact or "/" in name else files
             if len(files) > 1:
                 raise InputError(f"{source}: {name} could be {files[0]} or {files[1]}; remove one, or give its folder")
             if files:
@@ -238,27 +236,3 @@ def _locate(
 def _loose_name(path: str) -> str:
     """A file's name, whatever its folder, its case and the way its accents are encoded."""
     return composed(os.path.basename(path)).casefold()
-
-
-def _index_by_name(images: list[str]) -> dict[str, list[str]]:
-    """Loose name, with and without its suffix -> the paths that have it."""
-    index = defaultdict(list)
-    for path in images:
-        name = _loose_name(path)
-        index[name].append(path)
-        index[os.path.splitext(name)[0]].append(path)
-    return index
-
-
-def _narrow_by_path(files: list[str], name: str) -> list[str]:
-    """Those of some files of one name that end with the path as written. A bare name that none ends with fits all."""
-    exact = [file for file in files if file.endswith(f"/{name}")]
-    if exact or "/" in name:
-        return exact
-    return files
-
-
-def _hold_out(names: list[str], seed: int) -> dict[str, str]:
-    """Name -> test or val, in turn, for up to HELD_OUT photos each."""
-    shuffled = sorted(names, key=lambda name: random_key(seed, name))
-    return {name: "val" if i % 2 else "test" for i, name in enumerate(shuffled[: 2 * HELD_OUT])}

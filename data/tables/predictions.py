@@ -6,7 +6,7 @@ Each format is read as the object that `--format jsonl` would hold: a whole file
 import csv
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,10 +21,12 @@ from .cells import (
     PREDICTED,
     PRINTED_LIST,
     Columns,
+    Notice,
     clean_label,
     column_key,
     fold,
     one_line,
+    quiet,
     with_line_breaks,
 )
 from .photos import photo_ids
@@ -33,6 +35,7 @@ from .sheets import (
     MissingColumn,
     Schema,
     as_columns_flag,
+    filled_lines,
     is_json,
     json_header,
     json_id,
@@ -77,9 +80,7 @@ class SavedResult:
     is_of_a_slide: bool = field(default=False, compare=False)  # as far as the file shows
 
 
-def read_results(
-    path: Path | str, notice: Callable[[str], None] = lambda _: None, columns: Columns | None = None
-) -> dict[str, SavedResult]:
+def read_results(path: Path | str, notice: Notice = quiet, columns: Columns | None = None) -> dict[str, SavedResult]:
     """The results in a file of any format, by id. An input that failed and then succeeded counts as a success."""
     predictions: dict[str, SavedResult] = {}
     for where, result, _ in _read_items(Path(path), notice, columns or {}):
@@ -119,7 +120,7 @@ def read_line(line: str, form: str, where: str) -> dict[str, Any]:
     return result
 
 
-def _read_items(path: Path, notice: Callable[[str], None], columns: Columns) -> list[Item]:
+def _read_items(path: Path, notice: Notice, columns: Columns) -> list[Item]:
     """The results in a file. --columns may be for another tool's file, with which one of ours is compared."""
     text = read_text(path)
     try:
@@ -133,17 +134,17 @@ def _read_items(path: Path, notice: Callable[[str], None], columns: Columns) -> 
         raise
 
 
-def _items_in(text: str, path: Path, notice: Callable[[str], None], columns: Columns) -> list[Item]:
+def _items_in(text: str, path: Path, notice: Notice, columns: Columns) -> list[Item]:
     """The format is told from the first line."""
     ids = f"id {column_key(columns.get('id', ''))} {COLUMNS['id']} {COLUMNS['image']}"
     names = {"id": ids, "status": "status", "text": "caption", "subtype": "subtype"}
     schema = Schema(names, ("text",), columns, PREDICTED, REMEDY)
 
-    lines = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    first_line = next(iter(lines.values())).strip()
+    first_line = text.lstrip().partition("\n")[0].strip()
     if TEXT_START.match(first_line):
         if schema.chosen:
             raise MissingColumn(f"{path}: the text format has no columns to name; leave out --columns")
+        lines = {f"{path}, line {number}": line for number, line in filled_lines(text)}
         return [Item(where, _from_text(line, where)) for where, line in lines.items()]
     if first_line.startswith("{") and first_line.endswith(("}", "},")):
         return _with_our_keys(line_items(text, path), path, schema)
@@ -176,7 +177,7 @@ def _with_our_keys(items: list[Item], path: Path, schema: Schema) -> list[Item]:
 
     # The text may be named as in the references, but not beside another: it may then be the true one.
     if len(header) == 2:
-        names = f"{column_key((schema.columns or {}).get('text', ''))} {COLUMNS['text']}"
+        names = f"{column_key(schema.columns.get('text', ''))} {COLUMNS['text']}"
         schema = replace(schema, names=schema.names | {"text": names})
     keys = json_keys(items, path, schema)
     if "image_id" in header and "id" not in schema.chosen:  # COCO's "id" numbers the captions
@@ -241,7 +242,7 @@ def _probabilities(value: Any, where: str) -> dict[str, float] | None:
 
 def read_references(
     path: Path | str,
-    notice: Callable[[str], None] = lambda _: None,
+    notice: Notice = quiet,
     group: str | None = None,
     named: Iterable[str] = (),
     columns: Columns | None = None,

@@ -8,18 +8,18 @@ import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..images import is_image
-from .cells import COLUMNS, KEYS, PARTS, Columns, as_meant, clean_split, column_key, examples, fold
+from .cells import COLUMNS, KEYS, PARTS, Columns, Notice, as_meant, clean_split, column_key, examples, fold
 
 MAX_BYTES = 500_000_000  # Karpathy's COCO file has 144 MB
 MAX_LINES = 5_000_000
@@ -54,6 +54,7 @@ TWO_OBJECT_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 
 # The csv module's own limit on a cell is lower than ours. It is one setting for the whole process, so never lower it.
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+_csv_rows = partial(csv.reader, skipinitialspace=True)
 
 
 class MissingColumn(InputError):
@@ -62,27 +63,25 @@ class MissingColumn(InputError):
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns to look for. A header must have one of KEYS, all of `needs`, and all that --columns names."""
+    """The columns to look for. A header must have one of KEYS, one of any `needs`, and all that --columns names."""
 
     names: dict[str, str]  # as in COLUMNS
     needs: tuple[str, ...]
-    columns: Columns | None = None
+    columns: Columns
     prefix: str = ""  # of this file's keys in `columns`
     remedy: str = "name them in the header, or"  # what an error offers before the flag
-    text_optional: bool = False  # subtypes will do in its place
     older_run: bool = False  # a run of format 1 or 2 knows its data by a digest of the cells as they were typed
 
     @cached_property
     def chosen(self) -> dict[str, str]:
         """What --columns says of this file."""
-        given = self.columns or {}
-        return {column: given[self.prefix + column] for column in COLUMNS if self.prefix + column in given}
+        return {column: self.columns[key] for column in COLUMNS if (key := self.prefix + column) in self.columns}
 
-    def find(self, header: list[str], where: str) -> dict[str, int] | None:
-        """Column -> its index, or None if these cells are no header."""
+    def find(self, header: list[str], where: Path | str) -> dict[str, int]:
+        """Column -> its index. Empty if these cells are no header."""
         found = self._present(header)
         if self._missing(found):
-            return None
+            return {}
 
         keys = [column_key(cell) for cell in header]
         for column, index in found.items():
@@ -117,9 +116,9 @@ class Schema:
         return found
 
     def _missing(self, found: dict[str, int]) -> list[str]:
-        needed = [] if self.text_optional and "subtype" in found else list(self.needs)
+        needed = [] if found.keys() & self.needs else list(self.needs[:1])
         needed += [column for column, name in self.chosen.items() if name]
-        if found.keys().isdisjoint(KEYS) and set(needed).isdisjoint(KEYS):
+        if {*found, *needed}.isdisjoint(KEYS):
             needed.insert(0, "id")
         return [column for column in dict.fromkeys(needed) if column not in found]
 
@@ -142,7 +141,7 @@ class Schema:
                 guesses[column] = index
 
         is_a_row = not found and any(_is_a_value(header[index], column) for column, index in guesses.items())
-        flag = dict(self.columns or {})
+        flag = dict(self.columns)
         for column in missing:
             flag[self.prefix + column] = "NAME"
             if column in guesses:
@@ -153,9 +152,7 @@ class Schema:
         lacking = " nor ".join(
             f"{self.chosen[one]!r} for the {one}" if self.chosen.get(one) else f"for the {one}" for one in missing
         )
-        listed = ", ".join(repr(cell[:60]) for cell in header[:MAX_LISTED])
-        if len(header) > MAX_LISTED:
-            listed += ", ..."
+        listed = examples([repr(cell[:60]) for cell in header], MAX_LISTED)
         if is_a_row:
             listed += ", which seem to be no header"
         return MissingColumn(f"{path}: no column {lacking} among {listed}; {self.remedy} give {as_columns_flag(flag)}")
@@ -171,7 +168,7 @@ def _likeliest(column: str, typed: str, free: list[int], header: list[str], body
 
     def as_an_id(index: int) -> tuple[bool, bool, int]:
         cells = {row[index] for row in body}
-        return any(is_image(cell) for cell in cells), bool(header[index]), len(cells)
+        return any(map(is_image, cells)), bool(header[index]), len(cells)
 
     close = get_close_matches(typed, [header[index] for index in free], n=1) if typed else []
     if close:
@@ -185,7 +182,7 @@ def _is_a_value(cell: str, column: str) -> bool:
     """Whether it is more like a caption, or an id, than like that column's name."""
     if column == "text":
         return len(cell.split()) > 4
-    return is_image(cell) or any(char.isdigit() for char in cell)
+    return is_image(cell) or any(map(str.isdigit, cell))
 
 
 def as_columns_flag(columns: Columns) -> str:
@@ -200,8 +197,7 @@ class Record(NamedTuple):
     cells: dict[str, str]  # under the schema's columns; a blank or absent cell is ""
 
 
-@dataclass(frozen=True)
-class Sheet:
+class Sheet(NamedTuple):
     """A table as its file has it, before its cells are checked."""
 
     header: list[str]
@@ -209,7 +205,7 @@ class Sheet:
     records: list[Record]
 
 
-def read_sheet(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
+def read_sheet(text: str, path: Path, schema: Schema, notice: Notice) -> Sheet:
     """The table in the text of the file at `path`. Raises MissingColumn if it has no header of this schema."""
     read = _read_json if is_json(text, path) else read_csv
     return read(text, path, schema, notice)
@@ -242,6 +238,11 @@ def read_text(path: Path | str) -> str:
     return text
 
 
+def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, after its number."""
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
 def _refuse_other_format(path: Path, content: bytes) -> None:
     """Name the format of a file that is not text, if it is one that tables come in."""
     suffix = path.suffix.lower()
@@ -264,8 +265,16 @@ class _Header:
     separator: str
     cells: list[str]
     columns: dict[str, int]  # the schema's column -> the index of its cell
-    key: int  # the index of the cell that names a row
-    width: int  # the cells up to the last that has a name
+
+    @cached_property
+    def key(self) -> int:
+        """The index of the cell that names a row."""
+        return next(self.columns[column] for column in KEYS if column in self.columns)
+
+    @cached_property
+    def width(self) -> int:
+        """The cells up to the last that has a name."""
+        return 1 + max(index for index, cell in enumerate(self.cells) if cell.strip() or index in self.columns.values())
 
 
 class _Line(NamedTuple):
@@ -276,7 +285,7 @@ class _Line(NamedTuple):
     cells: list[str]
 
 
-def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
+def read_csv(text: str, path: Path, schema: Schema, notice: Notice) -> Sheet:
     """`read_sheet` for text with any of the SEPARATORS, whose header may stand below some title lines."""
     # The two newlines end the last line, and make a quote that is left open in it span lines, so that it is noticed.
     texts = (match[0] for match in re.finditer(r".*\n", text + "\n\n"))
@@ -299,31 +308,24 @@ def read_csv(text: str, path: Path, schema: Schema, notice: Callable[[str], None
     return Sheet(header.cells, header.columns, records)
 
 
-def _read_header(path: Path, opening: list[str], schema: Schema, notice: Callable[[str], None]) -> _Header:
+def _read_header(path: Path, opening: list[str], schema: Schema, notice: Notice) -> _Header:
     """The first of these lines that, with some separator, fits the schema."""
     likeliest, rows = _opening_rows(opening)
 
     # Where --columns gives numbers for all that is needed, any line fits. Only a usual name shows a header then.
-    width = min((len(row) for row in rows if schema.find([""] * len(row), str(path))), default=0)
+    width = min((len(row) for row in rows if schema.find([""] * len(row), path)), default=0)
     usual = " ".join(COLUMNS.values()).split()
     if width and not any(column_key(cell) in usual for cell in rows[0]):
         notice(f"{path}: read as a table with no header, since --columns gives numbers")
         cells = [f"column {number}" for number in range(1, width + 1)]
-        return _header(0, likeliest, cells, schema.find(cells, str(path)) or {})
+        return _Header(0, likeliest, cells, schema.find(cells, path))
 
     for line, text in enumerate(opening, 1):
         for separator in likeliest if width else SEPARATORS:
-            cells = next(csv.reader([text[:MAX_ROW]], delimiter=separator, skipinitialspace=True), [])
-            columns = schema.find(cells, f"{path}, line {line}")
-            if columns:
-                return _header(line, separator, cells, columns)
+            cells = next(_csv_rows([text[:MAX_ROW]], delimiter=separator), [])
+            if columns := schema.find(cells, f"{path}, line {line}"):
+                return _Header(line, separator, cells, columns)
     raise schema.refusal(path, rows)
-
-
-def _header(line: int, separator: str, cells: list[str], columns: dict[str, int]) -> _Header:
-    key = next(columns[column] for column in KEYS if column in columns)
-    used = [index for index, cell in enumerate(cells) if cell.strip() or index in columns.values()]
-    return _Header(line, separator, cells, columns, key, width=max(used) + 1)
 
 
 def _opening_rows(opening: list[str]) -> tuple[str, list[list[str]]]:
@@ -331,7 +333,7 @@ def _opening_rows(opening: list[str]) -> tuple[str, list[list[str]]]:
     start = "".join(opening)[:MAX_ROW].splitlines(keepends=True)
 
     def split_by(separator: str) -> list[list[str]]:
-        rows = csv.reader(start, delimiter=separator, skipinitialspace=True)
+        rows = _csv_rows(start, delimiter=separator)
         return [[cell.strip() for cell in row] for row in rows if any(row) and not row[0].startswith(COMMENT_MARKS)]
 
     def fit(separator: str) -> tuple[float, bool, int]:
@@ -356,13 +358,13 @@ def _read_lines(path: Path, texts: Iterator[str], header: _Header) -> Iterator[_
             yield text
 
     try:
-        for cells in csv.reader(noting_texts(), delimiter=header.separator, skipinitialspace=True):
+        for cells in _csv_rows(noting_texts(), delimiter=header.separator):
             raw = "".join(taken)
 
             # A row of several lines has a line break in quotes, or a stray quote. Then the quotes must pair up.
             if len(taken) > 1:
                 tight = re.sub(rf'" +(?=[{header.separator}\n])', '"', raw)  # spaces after a quote are forgiven
-                next(csv.reader([tight], delimiter=header.separator, skipinitialspace=True, strict=True))
+                next(_csv_rows([tight], delimiter=header.separator, strict=True))
             yield _Line(number, raw, cells)
             number += len(taken)
             taken.clear()
@@ -382,9 +384,10 @@ def _is_blank_or_comment(line: _Line) -> bool:
 
 def _repeats_header(line: _Line, header: _Header) -> bool:
     """Whether a row is the header again, as where two tables were joined."""
-    if len(line.cells) <= max(header.columns.values()):
-        return False
-    return all(column_key(line.cells[index]) == column_key(header.cells[index]) for index in header.columns.values())
+    return all(
+        index < len(line.cells) and column_key(line.cells[index]) == column_key(header.cells[index])
+        for index in header.columns.values()
+    )
 
 
 def _by_column(cells: list[str], header: _Header, schema: Schema, where: str) -> dict[str, str]:
@@ -413,10 +416,14 @@ def _true_cells(line: _Line, header: _Header, where: str) -> tuple[list[str], st
             "remove it, or put the cell on one line"
         )
 
+    # The cells with their spaces, if the row may be prose that was typed without quotes.
+    typed = line.raw.rstrip("\n").split(separator)
+    if separator not in PUNCTUATION or any(cell.lstrip().startswith('"') for cell in typed):
+        typed = []
+
     # A row with too many cells has an unquoted separator in one of them.
     spills = _spills(line.cells, header)
     too_many = len(line.cells) > len(header.cells)
-    typed = _typed_cells(line, header)
     rejoined = _rejoined(line, header) if spills or too_many else None
     if rejoined:
         _refuse_cut_prose(rejoined if typed else [], header, where)
@@ -470,14 +477,6 @@ def _rejoined(line: _Line, header: _Header) -> list[str] | None:
     return None
 
 
-def _typed_cells(line: _Line, header: _Header) -> list[str]:
-    """The cells with their spaces, if the separator is punctuation and no cell is quoted. Otherwise none."""
-    if header.separator not in PUNCTUATION:
-        return []
-    cells = line.raw.rstrip("\n").split(header.separator)
-    return [] if any(cell.lstrip().startswith('"') for cell in cells) else cells
-
-
 def _refuse_cut_prose(cells: list[str], header: _Header, where: str) -> None:
     """Refuse a row without quotes in which a cell may be the rest of the one before it."""
     text = header.columns.get("text")
@@ -493,15 +492,11 @@ def _refuse_cut_prose(cells: list[str], header: _Header, where: str) -> None:
         is_padding = has_spaces_throughout or left.endswith(" ") or right.endswith(" ")
         leaves_no_text = text is not None and index < text and not any(cell.strip() for cell in cells[text + 1 :])
         is_prose = right.startswith(" ") and not is_padding and not leaves_no_text
-        if is_prose or (index == text and _cuts_a_decimal(left, right, header.separator)):
+        if is_prose or (index == text and DECIMAL.match(left[-1:] + header.separator + right)):
             raise InputError(
                 f"{where}: {right.strip()[:40]!r} may be a cell, or the rest of {left.strip()[-40:]!r}; "
                 "put quotes around the whole of that cell"
             )
-
-
-def _cuts_a_decimal(left: str, right: str, separator: str) -> bool:
-    return bool(DECIMAL.match(left[-1:] + separator + right))
 
 
 def _swallows_rows(line: _Line, header: _Header) -> bool:
@@ -514,7 +509,7 @@ def _swallows_rows(line: _Line, header: _Header) -> bool:
     if header.separator in PUNCTUATION:
         for left, right, *_ in rows[1:]:
             is_spaced = right.startswith(" ") and not rows[0][1].startswith(" ")
-            if is_spaced or (left.isdigit() and _cuts_a_decimal(left, right, header.separator)):
+            if is_spaced or (left.isdigit() and DECIMAL.match(left[-1:] + header.separator + right)):
                 return False
     own_style = _id_style(rows[0][header.key])
     return all(_id_style(cells[header.key]) == own_style for cells in rows[1:])
@@ -523,7 +518,7 @@ def _swallows_rows(line: _Line, header: _Header) -> bool:
 def _id_style(cell: str) -> tuple[bool, bool, bool]:
     """Whether it has letters, digits and inner spaces. One table's ids are alike in that, and unlike prose."""
     name = cell.strip(' "')
-    return any(char.isalpha() for char in name), any(char.isdigit() for char in name), " " in name
+    return any(map(str.isalpha, name)), any(map(str.isdigit, name)), " " in name
 
 
 # JSON
@@ -544,9 +539,7 @@ def is_json(text: str, path: Path) -> bool:
 
 def is_json_lines(text: str, path: Path) -> bool:
     """Whether the text has one object a line. For a file of one line, only its name can tell."""
-    if TWO_OBJECT_LINES.match(text):
-        return True
-    return path.suffix.lower() == ".jsonl" and text.lstrip().startswith("{")
+    return bool(TWO_OBJECT_LINES.match(text)) or (path.suffix.lower() == ".jsonl" and text.lstrip().startswith("{"))
 
 
 def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
@@ -586,11 +579,7 @@ def json_id(value: object, where: str) -> str:
 
 def line_items(text: str, path: Path) -> list[Item]:
     """The values of JSON Lines."""
-    items = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            items.append(Item(f"{path}, line {number}", parse_json(line, path, number)))
-    return items
+    return [Item(f"{path}, line {number}", parse_json(line, path, number)) for number, line in filled_lines(text)]
 
 
 def list_items(values: list[Any], path: Path) -> list[Item]:
@@ -604,8 +593,7 @@ def table_items(data: Any, path: Path) -> list[Item]:
     A table is a list, as BLIP's; a list under "data", as TextCaps'; or a list for each part, as R2Gen's and HistGen's.
     """
     if isinstance(data, list):
-        first = data[0] if data else None
-        keys = set(first) if isinstance(first, dict) else set()
+        keys = set(data[0]) if data and isinstance(data[0], dict) else set()
         names_a_file = any(column_key(key) in COLUMNS["image"].split() for key in keys)
         if {"image_id", "caption"} <= keys and not names_a_file:
             raise InputError(f"{path}: JSON of another shape, that of COCO results; name the file of true captions")
@@ -624,7 +612,7 @@ def table_items(data: Any, path: Path) -> list[Item]:
     return items
 
 
-def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], None]) -> Sheet:
+def _read_json(text: str, path: Path, schema: Schema, notice: Notice) -> Sheet:
     """`read_sheet` for JSON or JSON Lines, with one object for each row."""
     items = line_items(text, path) if is_json_lines(text, path) else table_items(parse_json(text, path), path)
     if not items:
@@ -637,20 +625,34 @@ def _read_json(text: str, path: Path, schema: Schema, notice: Callable[[str], No
         if not isinstance(item.value, dict):
             raise InputError(f"{item.where}: JSON of another shape; each row must be an object with an id and a text")
     header = json_header(items)
-    if "conversations" in header and not schema.find(header, str(path)):
+    if "conversations" in header and not schema.find(header, path):
         raise InputError(f'{path}: LLaVA\'s conversations are not read; give each entry a "caption"')
     keys = json_keys(items, path, schema)
+    columns = {column: header.index(key) for column, key in keys.items()}
+    text_key = keys.pop("text", None)
 
     records = []
     with_lists = []
-    for item in items:
-        records += _records_of(item, keys, schema)
-        values = [item.value.get(key) for column, key in keys.items() if column != "text"]
-        if any(isinstance(value, list) and len(value) > 1 for value in values):
-            with_lists.append(item.where.removeprefix(f"{path}, "))
+    for where, row, split in items:
+        cells = dict.fromkeys(schema.names, "")
+        for column, key in keys.items():
+            cell = _cell(row.get(key), column, where)
+            cells[column] = cell if schema.older_run else as_meant(cell, column)
+        if any(isinstance(value, list) and len(value) > 1 for value in map(row.get, keys.values())):
+            with_lists.append(where.removeprefix(f"{path}, "))
+        if split:
+            if clean_split(cells["split"], where) not in (None, split):
+                raise InputError(f"{where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")
+            cells["split"] = split
+
+        # One record for each of its captions.
+        texts = row.get(text_key)
+        for caption in texts if isinstance(texts, list) and texts else [texts]:
+            records.append(Record(where, cells | {"text": caption if isinstance(caption, str) else ""}))
+
     if with_lists:
         notice(f"{path}: {len(with_lists)} rows list several files or labels, read as blank ({examples(with_lists)})")
-    return Sheet(header, {column: header.index(key) for column, key in keys.items()}, records)
+    return Sheet(header, columns, records)
 
 
 def json_header(items: list[Item]) -> list[str]:
@@ -661,30 +663,11 @@ def json_header(items: list[Item]) -> list[str]:
 def json_keys(items: list[Item], path: Path, schema: Schema) -> dict[str, str]:
     """The schema's column -> the key that these objects have for it."""
     header = json_header(items)
-    columns = schema.find(header, str(path))
-    if columns is None:
+    columns = schema.find(header, path)
+    if not columns:
         rows = [[str(item.value.get(key, "")) for key in header] for item in items[:MAX_TITLE_LINES]]
         raise schema.refusal(path, [header, *rows])
     return {column: header[index] for column, index in columns.items()}
-
-
-def _records_of(item: Item, keys: dict[str, str], schema: Schema) -> list[Record]:
-    """One record for each of an object's captions. `keys` has the object's key for each column."""
-    cells = dict.fromkeys(schema.names, "")
-    for column, key in keys.items():
-        if column != "text":
-            cells[column] = _cell(item.value.get(key), column, item.where)
-            if not schema.older_run:
-                cells[column] = as_meant(cells[column], column)
-    if item.split:
-        if clean_split(cells["split"], item.where) not in (None, item.split):
-            raise InputError(f"{item.where}: its split is {cells['split']!r}, unlike its list's; move it, or mend that")
-        cells["split"] = item.split
-
-    texts = item.value.get(keys.get("text"))
-    if not isinstance(texts, list) or not texts:
-        texts = [texts]
-    return [Record(item.where, cells | {"text": text if isinstance(text, str) else ""}) for text in texts]
 
 
 def _cell(value: Any, column: str, where: str) -> str:

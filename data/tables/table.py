@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..discovery.ids import Ids, composed
 from ..errors import InputError
@@ -15,16 +15,18 @@ from ..images import is_image
 from .cells import (
     COLUMNS,
     Columns,
+    Notice,
     clean_caption,
     clean_label,
     clean_split,
     column_key,
     examples,
     fold,
+    quiet,
     texts_in,
     with_line_breaks,
 )
-from .sheets import SEPARATORS, MissingColumn, Record, Schema, Sheet, read_sheet, read_text
+from .sheets import SEPARATORS, MissingColumn, Record, Schema, Sheet, filled_lines, read_sheet, read_text
 
 LABELS = ("subtype", "patient", "case", "group")  # the columns whose cells rows share
 NAMED = "named "  # begins the key of a column that is asked for by its own name
@@ -78,7 +80,7 @@ def in_nfc(row: RowT) -> RowT:
         subtype=row.subtype and composed(row.subtype),
         lines=row.lines and composed(row.lines),
         cells={name: composed(cell) for name, cell in row.cells.items()},
-        captions=tuple(composed(text) for text in row.captions),
+        captions=tuple(map(composed, row.captions)),
     )
 
 
@@ -93,7 +95,7 @@ def respelled(rows: Sequence[Row], subtypes: Sequence[str]) -> list[Row]:
 
 def read_slide_table(
     path: Path | str,
-    notice: Callable[[str], None],
+    notice: Notice,
     group: str | None = None,
     named: Iterable[str] = (),
     columns: Columns | None = None,
@@ -107,7 +109,7 @@ def read_slide_table(
 
 
 def read_table(
-    path: Path | str, notice: Callable[[str], None], request: Request = USUAL, names: dict[str, str] = COLUMNS
+    path: Path | str, notice: Notice, request: Request = USUAL, names: dict[str, str] = COLUMNS
 ) -> list[Record]:
     """The records of a caption table, checked and cleaned, in the file's order: one for each caption."""
     sheet = _caption_sheet(Path(path), notice, request, names)
@@ -146,7 +148,7 @@ def read_table(
     return records
 
 
-def _refuse_file_names(texts: list[str], path: Path | str, notice: Callable[[str], None]) -> None:
+def _refuse_file_names(texts: list[str], path: Path | str, notice: Notice) -> None:
     """A few may be true captions, as on the web."""
     names = [text[-80:] for text in texts if FILE_NAME.search(text[-10:]) or is_image(text)]
     what = f"{path}: {len(names)} of {len(texts)} texts are file names ({examples(names)}), whose files are not read"
@@ -156,16 +158,17 @@ def _refuse_file_names(texts: list[str], path: Path | str, notice: Callable[[str
         notice(what)
 
 
-def _caption_sheet(path: Path, notice: Callable[[str], None], request: Request, names: dict[str, str]) -> Sheet:
+def _caption_sheet(path: Path, notice: Notice, request: Request, names: dict[str, str]) -> Sheet:
     """The sheet of a caption table. It names the columns that are not used."""
     # The group's column goes by the name given. "patient" also finds patient_id, as it does in any header.
     columns = request.columns or {}
     group = column_key(request.group or "")
-    names = names | named_columns(request.named)
+    names = names | _named_columns(request.named)
     names["group"] = f"{group} {column_key(columns.get(group, ''))} {COLUMNS.get(group, '')}"
     names["original"] = "original"  # in a run's findings.csv
 
-    schema = Schema(names, ("text",), columns, text_optional=request.for_scoring, older_run=request.older_run)
+    needs = ("text", "subtype") if request.for_scoring else ("text",)
+    schema = Schema(names, needs, columns, older_run=request.older_run)
     sheet = read_sheet(read_text(path), path, schema, notice)
 
     named = {index: repr(cell.strip()) for index, cell in enumerate(sheet.header) if cell.strip()}
@@ -182,17 +185,17 @@ def _caption_sheet(path: Path, notice: Callable[[str], None], request: Request, 
 
 def subtype_column(path: Path, columns: Columns | None = None) -> str | None:
     """The name that the table's header has for it."""
-    sheet = _caption_sheet(path, lambda _: None, Request(columns), COLUMNS)
+    sheet = _caption_sheet(path, quiet, Request(columns), COLUMNS)
     return sheet.header[sheet.columns["subtype"]].strip() if "subtype" in sheet.columns else None
 
 
-def named_columns(names: Iterable[str]) -> dict[str, str]:
+def _named_columns(names: Iterable[str]) -> dict[str, str]:
     """What a schema needs to find the columns of these names, if the table has them."""
     return {NAMED + name: column_key(name) for name in names}
 
 
 def _named_cells(cells: Mapping[str, str]) -> dict[str, str]:
-    """A row's cells in the `named_columns`, but for the blank ones."""
+    """A row's cells in the `_named_columns`, but for the blank ones."""
     cleaned = {key.removeprefix(NAMED): clean_label(cell) for key, cell in cells.items() if key.startswith(NAMED)}
     return {name: cell for name, cell in cleaned.items() if cell}
 
@@ -202,16 +205,14 @@ def as_rows(table: list[Record]) -> list[Row]:
     usual = {column: usual_spellings([row.cells[column] for row in table]) for column in LABELS}
     rows = []
     for _, cells in table:
+        labels: dict[str, Any] = {column: usual[column][cells[column]] for column in LABELS}
         row = Row(
             id=cells["id"] or cells["image"],
             text=cells["text"],
-            subtype=usual["subtype"][cells["subtype"]],
-            patient=usual["patient"][cells["patient"]],
             split=cells["split"] or None,
-            case=usual["case"][cells["case"]],
-            group=usual["group"][cells["group"]],
             lines=cells.get("lines"),
             cells=_named_cells(cells),
+            **labels,
         )
         rows.append(row)
     return rows
@@ -220,35 +221,31 @@ def as_rows(table: list[Record]) -> list[Row]:
 def usual_spellings(values: list[str]) -> dict[str, str | None]:
     """Map the ways that a value is typed to the commonest of them, and a blank to None."""
     counts = Counter(values)
-    commonest_first = sorted(counts, key=lambda value: (-counts[value], value))
     by_keyword: dict[str, str] = {}
     spellings = {}
-    for value in commonest_first:
-        usual = by_keyword.setdefault(fold(value), value)
-        spellings[value] = usual or None
+    for value in sorted(counts, key=lambda value: (-counts[value], value)):
+        spellings[value] = by_keyword.setdefault(fold(value), value) or None
     return spellings
 
 
-def one_row_a_slide(table: list[Record], path: Path | str, notice: Callable[[str], None]) -> list[Row]:
+def one_row_a_slide(table: list[Record], path: Path | str, notice: Notice) -> list[Row]:
     """The slides of the table read from `path`. An id may come twice only if its rows agree."""
     slides: dict[str, Row] = {}
     first_seen: dict[str, str] = {}
     for (where, _), slide in zip(table, as_rows(table), strict=True):
-        if slide.id not in slides:
-            slides[slide.id] = slide
-            first_seen[slide.id] = where.rpartition(", ")[2]
-        elif slide != slides[slide.id]:
-            first = first_seen[slide.id]
-            if where.endswith(f", {first}"):
-                raise InputError(f"{where}: it holds a list of texts, and a slide has one; join them, or keep one")
-            raise InputError(f"{where}: id {slide.id!r} is also on {first}, and the rows differ; keep one")
+        first = first_seen.setdefault(slide.id, where)
+        if slides.setdefault(slide.id, slide) == slide:
+            continue
+        if where == first:
+            raise InputError(f"{where}: it holds a list of texts, and a slide has one; join them, or keep one")
+        raise InputError(f"{where}: id {slide.id!r} is also on {first.split(', ')[-1]}, and the rows differ; keep one")
 
     if len(slides) < len(table):
         notice(f"{path}: {len(table) - len(slides)} repeated rows are read once")
     return list(slides.values())
 
 
-def name_blanks(rows: list[Row], path: Path | str, notice: Callable[[str], None], group: str | None) -> None:
+def name_blanks(rows: list[Row], path: Path | str, notice: Notice, group: str | None) -> None:
     """Say which rows lack a label that others have, or the group that was asked for."""
     for column in ("subtype", "patient", "case"):
         blank = [row.id for row in rows if getattr(row, column) is None]
@@ -280,7 +277,7 @@ class CaseTable:
         return dict(ids)
 
 
-def cases_of(rows: Sequence[Row], notice: Callable[[str], None]) -> dict[str, str]:
+def cases_of(rows: Sequence[Row], notice: Notice) -> dict[str, str]:
     """A row's id -> the id of its bag, for the rows that go by their case. Empty if no two rows make one bag.
 
     Rows make one bag if they share a case and a text, and do not disagree on the subtype or the split.
@@ -323,27 +320,27 @@ def case_row(id: str, rows: Sequence[Row]) -> Row:
     """The one row of a case. A cell that its first slide leaves blank comes from the others."""
     merged = replace(rows[0], id=id)
     for row in rows[1:]:
-        merged = replace(merged, **{name: value for name, value in vars(row).items() if getattr(merged, name) is None})
-        merged = replace(merged, cells={**row.cells, **merged.cells})
+        blanks = {name: value for name, value in vars(row).items() if getattr(merged, name) is None}
+        merged = replace(merged, cells={**row.cells, **merged.cells}, **blanks)
     return merged
 
 
 def read_captioned_cases(path: Path | str, columns: Columns | None = None) -> CaseTable:
     """The ids and cases of a table that training reads."""
-    rows = [in_nfc(row) for row in read_slide_table(path, lambda _: None, columns=columns)]
-    return CaseTable(Ids(row.id for row in rows), cases_of(rows, notice=lambda _: None))
+    rows = [in_nfc(row) for row in read_slide_table(path, quiet, columns=columns)]
+    return CaseTable(Ids(row.id for row in rows), cases_of(rows, quiet))
 
 
 def _case_sheet(text: str, path: Path, columns: Columns | None, named: Iterable[str] = ()) -> Sheet:
     """Of a table that may have no captions. A file's name serves there as the id, and a patient as the case."""
-    names = {"text": COLUMNS["text"]} | named_columns(named)
+    names = {"text": COLUMNS["text"]} | _named_columns(named)
     chosen = dict(columns or {})
     for column, other in (("id", "image"), ("case", "patient")):
         names[column] = f"{COLUMNS[column]} {'' if other in chosen else COLUMNS[other]}"
         if chosen.get(other) and column not in chosen:
             chosen[column] = chosen.pop(other)
     schema = Schema(names, (), chosen, remedy="name them id and case in the header or, adding any case=NAME,")
-    return read_sheet(text, path, schema, notice=lambda _: None)
+    return read_sheet(text, path, schema, quiet)
 
 
 def read_cases(path: Path | str, columns: Columns | None = None) -> CaseTable:
@@ -354,7 +351,7 @@ def read_cases(path: Path | str, columns: Columns | None = None) -> CaseTable:
     except MissingColumn:
         if columns or any(separator in text for separator in SEPARATORS):
             raise
-        return CaseTable(Ids(line.strip() for line in text.split("\n") if line.strip()))  # a list with no header
+        return CaseTable(Ids(line.strip() for _, line in filled_lines(text)))  # a list with no header
     if any(row.cells["text"] for row in sheet.records):
         return read_captioned_cases(path, columns)
 
