@@ -17,6 +17,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import ARRAYS, PICTURES, SLIDES, InputError
@@ -102,7 +103,6 @@ class Ids:
         self._exact = {composed(id): id for id in ids} | {id: id for id in ids}
         self._by_key: dict[str, list[str]] = defaultdict(list)
         self._beginnings: set[str] = set()  # the keys of each id's first word, first two words, and so on
-        self._keys: dict[str, str] = {}  # of the beginnings of names, which patches share by the thousand
         for id in ids:
             key = _key(id)
             for spelling in {key, UUID.sub("", key)}:
@@ -142,26 +142,26 @@ class Ids:
         longest = ""
         for sign in SIGN.finditer(name, 1):
             words = name[: sign.start()]
-            if words not in self._keys:
-                self._keys[words] = _key(words)
-            if self._keys[words] not in self._beginnings:
+            key = _key(words)
+            if key not in self._beginnings:
                 break
-            if self._keys[words] in self._by_key:
+            if key in self._by_key:
                 longest = words
         if not longest:
             return None
-        id = self._exact.get(longest) or _only(self._by_key[self._keys[longest]], longest, "")
+        id = self._exact.get(longest) or _only(self._by_key[_key(longest)], longest, "")
         return Match(id, Closeness.PART, name[len(longest) :])
 
 
+@lru_cache  # patches share the beginnings of their names by the thousand
 def _key(name: str) -> str:
     """What all spellings of one name share. Leading zeros count: 007 is not 7."""
-    key = unicodedata.normalize("NFKC", bare(name).rpartition("/")[2]).casefold().strip()
+    key = unicodedata.normalize("NFKC", _bare(name).rpartition("/")[2]).casefold().strip()
     number = SPREADSHEET_NUMBER.fullmatch(key)
     return number[1] if number else key
 
 
-def bare(name: str) -> str:
+def _bare(name: str) -> str:
     """A name or a path without the suffixes of known formats, and with `/` between its folders."""
     name = composed(name).replace("\\", "/")
     while name.lower().endswith(KNOWN_SUFFIXES) and stem(name) != name:
@@ -173,8 +173,8 @@ def _only(fitting: list[str], name: str, path: str) -> str:
     """The one of these ids that a name means. Its capitals and folders decide, where several have its key."""
     if len(fitting) == 1:
         return fitting[0]
-    place = "/" + bare(path or name)
-    closest = [id for id in fitting if place.endswith("/" + bare(id))]
+    place = "/" + _bare(path or name)
+    closest = [id for id in fitting if place.endswith("/" + _bare(id))]
     if len(closest) != 1:
         raise InputError(
             f"{path or name} could be the id {fitting[0]!r} or {fitting[1]!r}; spell it as the table spells one of them"
@@ -190,11 +190,11 @@ def are_numbers(names: list[str]) -> bool:
     return all(NUMBERS_ALONE.fullmatch(stem(name)) for name in names)
 
 
-def slides_by_table(names: list[str], ids: Ids, odd: list[str]) -> dict[str, str]:
-    """File name -> its slide, for the patches whose names begin with an id, or are one.
+def slides_by_table(names: list[str], ids: Ids) -> tuple[dict[str, str], set[str]]:
+    """File name -> its slide, for the patches whose names begin with an id, or are one; and the odd ids.
 
     Among patches named `{id}_{hash}`, `s1_2_{hash}` is of a slide s1_2 that the table lacks, and not of s1. If s1 has
-    no other patches, that cannot be told; its first is then added to `odd`.
+    no other patches, that cannot be told, and s1 is odd.
     """
     # Gather the names that differ only in their last word, so that each set is looked up once.
     slides = {}
@@ -209,12 +209,12 @@ def slides_by_table(names: list[str], ids: Ids, odd: list[str]) -> dict[str, str
     # Sort them by their id, and by the signs in the rest of the name.
     by_id: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for start, files in by_start.items():
-        match = ids.beginning(start)
-        if match:
+        if match := ids.beginning(start):
             by_id[match.id][WORD.sub("", match.rest)] += files
         else:
             slides.update({name: stem(name) for name in files if ids.same(stem(name))})
 
+    odd = set()
     ids_with = Counter(signs for patterns in by_id.values() for signs in patterns)
     for id, patterns in by_id.items():
         shortest = min(patterns, key=len)
@@ -225,8 +225,8 @@ def slides_by_table(names: list[str], ids: Ids, odd: list[str]) -> dict[str, str
                 continue
             slides.update(dict.fromkeys(files, id))
             if is_rare and any(ids_with[usual] > ids_with[signs] for usual in (signs[1:], signs[2:])):
-                odd.append(files[0])
-    return slides
+                odd.add(id)
+    return slides, odd
 
 
 def _without_last_words(name: str, signs: str) -> str:
@@ -236,22 +236,20 @@ def _without_last_words(name: str, signs: str) -> str:
     return name
 
 
-def sure_slides(names: list[str]) -> list[str] | None:
-    """Each patch's slide, where every name ends in a hash or in what is plainly a place. It is "" in x0_y1.png."""
+def sure_slides(names: list[str]) -> list[str]:
+    """Each patch's slide, if every name ends in a hash or in what is plainly a place. It is "" in x0_y1.png."""
     stems = [stem(name) for name in names]
-    if all(PLACE.search(name) for name in stems):
+    if all(map(PLACE.search, stems)):
         return [PLACE.sub("", name) for name in stems]
 
     numbered = _with_two_numbers(stems)
-    if numbered and _are_pixels(numbered):
+    if _are_pixels(numbered):
         return [match["slide"] for match in numbered]
-    if _are_hashed(stems):
-        return [name.rpartition("_")[0] for name in stems]
-    return None
+    return [name.rpartition("_")[0] for name in stems] if _are_hashed(stems) else []
 
 
-def slides_by_name(folder: str, names: list[str], layout: str) -> list[str] | None:
-    """Each patch's slide where no table knows it, or None if all are of one slide that has no other name.
+def slides_by_name(folder: str, names: list[str], layout: str) -> list[str]:
+    """Each patch's slide where no table knows it. Empty if all are of one slide that has no other name.
 
     Names that have two readings raise InputError, unless `layout` is "many".
     """
@@ -263,27 +261,25 @@ def slides_by_name(folder: str, names: list[str], layout: str) -> list[str] | No
     if layout == "many":
         return [prefix or name for prefix, name in zip(prefixes, stems, strict=True)]
     if sure:
-        return None
-
-    numbered = _with_two_numbers(stems)
-    if numbered:
+        return []
+    if numbered := _with_two_numbers(stems):
         return _slides_of_numbered(folder, numbered)
     differ_only_in_place = len({COORDINATE.sub("", prefix) for prefix in prefixes}) == 1
-    return prefixes if all(prefixes) and not differ_only_in_place else None
+    return prefixes if all(prefixes) and not differ_only_in_place else []
 
 
-def _slides_of_numbered(folder: str, numbered: list[re.Match[str]]) -> list[str] | None:
+def _slides_of_numbered(folder: str, numbered: list[re.Match[str]]) -> list[str]:
     """a_1_2 is slide a at column 1 and row 2, or patch 2 of slide a_1."""
     by_place = [match["slide"] for match in numbered]
     by_count = [match.string[: match.end("first")] for match in numbered]
     is_one = len(set(by_place)) == 1
     if len(set(by_count)) == len(set(by_place)):  # both readings make the same bags
-        return None if is_one else by_count
+        return [] if is_one else by_count
 
     # 3_12.png, tile_3_12.png and a/a_3_12.png are places on the slide that the folder is.
     is_of_the_folder = by_place[0].lower() in TILE_WORDS or by_place[0] == os.path.basename(os.path.abspath(folder))
     if is_one and is_of_the_folder and _are_padded_alike(numbered):
-        return None
+        return []
 
     few = "one slide (--layout one)" if is_one else f"{examples(sorted(set(by_place)))} (list them in --cases TABLE)"
     remedy = "--layout many" if "_" in numbered[0].string[numbered[0].end("first") :] else "list them in --cases TABLE"
@@ -304,16 +300,16 @@ def are_within_tile(folder: str, files: list[str]) -> bool:
 
 def _are_hashed(stems: list[str]) -> bool:
     tails = [name.partition("_")[2].rpartition("_")[2] for name in stems]
-    return all(HASH.fullmatch(tail) for tail in tails) and not all(tail.isdecimal() for tail in tails)
+    return all(map(HASH.fullmatch, tails)) and not all(map(str.isdecimal, tails))
 
 
-def _with_two_numbers(stems: list[str]) -> list[re.Match[str]] | None:
-    """The parts of each name, if all end in two numbers."""
+def _with_two_numbers(stems: list[str]) -> list[re.Match[str]]:
+    """The parts of each name. Empty unless all end in two numbers."""
     numbered = []
     for name in stems:
         match = TWO_NUMBERS.fullmatch(name)
         if not match:
-            return None
+            return []
         numbered.append(match)
     return numbered
 

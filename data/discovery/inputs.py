@@ -6,7 +6,7 @@ Another study's table can have ids that happen to begin these files' names, and 
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -17,13 +17,12 @@ from PIL import Image
 from ..errors import INPUT_ERRORS, InputError, refuse_lfs_pointers, why_unread
 from ..features import FEATURE_SUFFIXES
 from ..images import listing
-from ..tables.cells import Columns, examples
+from ..tables.cells import Columns, Notice, examples, quiet
 from ..tables.table import CaseTable, read_captioned_cases, read_cases
 from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, Closeness, are_numbers, slide_name
 from .slides import (
     KINDS,
     LISTED,
-    NO_TABLE,
     TABLE_NAMES,
     Candidate,
     Contents,
@@ -33,8 +32,7 @@ from .slides import (
     candidates_in,
     case_of,
     check_exists,
-    folders_to,
-    loose_matches,
+    name_loose_matches,
     of_one_kind,
     prepare,
     resolve,
@@ -44,6 +42,7 @@ from .walk import (
     CONTAINERS,
     DEPTH,
     LARGEST_PATCH,
+    NO_TABLE,
     Folder,
     LeftOut,
     folders_below,
@@ -70,7 +69,7 @@ class SlideFinder:
         patch_size: int,
         features: bool = False,
         cases: Path | str | None = None,
-        notice: Callable[[str], None] = lambda _: None,
+        notice: Notice = quiet,
         columns: Columns | None = None,
     ) -> None:
         self.layout = layout
@@ -98,10 +97,9 @@ class SlideFinder:
         cases = self._cases(found, unread) if self.joins_cases else {}
         for contents in found:
             for one in contents.used:
-                source = cases.get(one, _lacking(one.source, one.nested))
-                if source:
+                if source := cases.get(one, _lacking(one.source, one.nested)):
                     contents.sources.append(source)
-                is_level = not contents.folders and one.source.kind == "slide" and is_dicom(one.path)
+                is_level = not contents.folders and one.kind == "slide" and is_dicom(one.path)
                 contents.may_join_others |= one in cases or is_level
         name_left_out([one for contents in found for one in contents.left_out], self.notice)
         return found
@@ -111,8 +109,8 @@ class SlideFinder:
 
     def _note_lost(self, contents: Contents) -> list[Candidate]:
         """Move what may be a slide from `left_out` to `lost`, for a result that says why. Returns those slides."""
-        names = {one.source.id for one in contents.candidates}
-        patches_in = {one.path: one.source.files for one in contents.used}
+        names = {one.name for one in contents.candidates}
+        patches_in = {one.path: one.files for one in contents.used}
         unread = []
         left_out = []
         for one in contents.left_out:
@@ -123,10 +121,10 @@ class SlideFinder:
                     patches.append(one.path)  # reading it fails, so the slide's result names the tissue that it lacks
             elif one.stands_for:
                 slide = self._unread_slide(one)
-                if slide.source.id not in names:
+                if slide.name not in names:
                     unread.append(slide)
-                    if one.fails and slide.source.id not in contents.lost:
-                        contents.lost[slide.source.id] = f"{one.path}: {one.why}"
+                    if one.fails and slide.name not in contents.lost:
+                        contents.lost[slide.name] = f"{one.path}: {one.why}"
                         continue
             left_out.append(one)
         contents.left_out = left_out
@@ -139,11 +137,10 @@ class SlideFinder:
     def _unread_slide(self, one: LeftOut) -> Candidate:
         """The slide that it would be, if it could be read."""
         folder = os.path.dirname(one.path) or "."
-        table = self._table_for(folder)
         file = one.stands_for.lower()
         name = slide_name(one.stands_for) if file.endswith(INPUT_SUFFIXES) else one.stands_for
-        source = Source(name, "features" if file.endswith(FEATURE_SUFFIXES) else "slide", [one.path])
-        return candidate(source, one.path, folders_to(Folder(folder, ()), table), table)
+        kind = "features" if file.endswith(FEATURE_SUFFIXES) else "slide"
+        return candidate(Folder(folder, table=self._table_for(folder)), kind, [one.path], name)
 
     def _cases(self, found: list[Contents], unread: list[Candidate]) -> dict[Candidate, Source | None]:
         """The first slide of each case -> that case, and its other slides -> None."""
@@ -155,8 +152,9 @@ class SlideFinder:
 
         is_alone = len(slides) == 1 and not self.named_table  # then it keeps its own name
         if not is_alone:
-            for line in loose_matches(one for members in members_of.values() for one in members):
-                self.notice(f"{line} (--cases {NO_CASES} captions each slide alone)")
+            joined = [one for members in members_of.values() for one in members]
+            remedy = f"--cases {NO_CASES} captions each slide alone"
+            name_loose_matches(joined, lambda line: self.notice(f"{line} ({remedy})"))
 
         walked = {folder.path for contents in found for folder in contents.folders}
         cases: dict[Candidate, Source | None] = {}
@@ -164,7 +162,7 @@ class SlideFinder:
             members = of_one_kind(members, self.kinds)
             by_name: dict[str, Candidate] = {}
             for one in members:
-                first = by_name.setdefault(one.source.id, one)
+                first = by_name.setdefault(one.name, one)
                 if first is not one:
                     raise InputError(
                         f"{first.path} and {one.path} are two slides of one name; name one of their folders"
@@ -178,16 +176,16 @@ class SlideFinder:
 
     def _missing(self, ids: list[str], members: list[Candidate], unread: list[Candidate], walked: set[str]) -> set[str]:
         """What a case of these ids lacks: the table's other rows, and files that go with it by their name or folder."""
-        missing = set(ids) - {one.match.id for one in members if one.match}
+        missing = set(ids) - {one.id for one in members}
         missing.update(folder for one in members for folder in one.nested)
 
         parts = [one for one in members if one.closeness == Closeness.PART]
-        others = [one for one in unread if parts and one.match and one.match.id in ids]
+        others = [one for one in unread if parts and one.id in ids]
         for member in parts:
             if member.home not in walked:
                 beside = self._slides_beside(member.home or ".", os.path.isdir(member.path))
-                others += [one for id in ids for one in beside[id] if one.source.kind == member.source.kind]
-        return missing | ({one.source.id for one in others} - {one.source.id for one in members})
+                others += [one for id in ids for one in beside[id] if one.kind == member.kind]
+        return missing | ({one.name for one in others} - {one.name for one in members})
 
     def _list_slides(self, home: str, in_folders: bool) -> dict[str, list[Candidate]]:
         """By id, the slides that lie directly in `home` or, `in_folders`, in its subfolders too."""
@@ -196,11 +194,10 @@ class SlideFinder:
             folders = walk(home, self._table_for(home).ids, depth=int(in_folders))
             prepare(folders, self._table_for, self.layout)
             for folder in folders:
-                readable = candidates_in(folder, self._table_for(folder.path), self.layout, self.patch_size)
+                readable = candidates_in(folder, self.layout, self.patch_size)
                 unread = [one for one in folder.left_out if one.stands_for.lower().endswith(INPUT_SUFFIXES)]
                 for one in [*readable, *map(self._unread_slide, unread)]:
-                    if one.match:
-                        slides[one.match.id].append(one)
+                    slides[one.id].append(one)
         return slides
 
 
@@ -252,7 +249,7 @@ def reading_of(sources: list[Source], path: Path | str) -> str:
 class _NearbyTables:
     """Reads each table once, and judges each folder once."""
 
-    def __init__(self, notice: Callable[[str], None]) -> None:
+    def __init__(self, notice: Notice) -> None:
         self.notice = notice
         self.table_for = cache(self._table_for)
         self.table_in = cache(self._table_in)
@@ -274,7 +271,7 @@ class _NearbyTables:
 
         # Any other folder must show it. Where no name has an id, the table would change nothing.
         names = [*parts, *(listing(folder) if os.access(folder, os.R_OK) else ())]
-        if any(table.ids.has(name) for name in names) and self.is_about(table, branch):
+        if any(map(table.ids.has, names)) and self.is_about(table, branch):
             return table
         return NO_TABLE
 
@@ -292,20 +289,20 @@ class _NearbyTables:
         assert table.folder is not None
         by_branch, of_id = self.slides_below(table)
         inside = set(by_branch[branch])
-        id_of = {one: one.match.id for one in inside if one.match}
-        if not id_of:
+        matched = [one for one in inside if one.id]
+        if not matched:
             return False
 
         # They are not if the table has other files for these ids,
         doubled = 0
-        for one, id in id_of.items():
-            doubled += any(other not in inside and _doubles(other, one) for other in of_id[id])
+        for one in matched:
+            doubled += any(other not in inside and _doubles(other, one) for other in of_id[one.id])
 
         # or if the names may match by chance: only some of the ids do, or only some of the files named like 1_0.jpg.
         some_ids = len(of_id) < MOST * len(table.ids)
-        some_files = are_numbers([os.path.basename(one.path) for one in id_of]) and len(id_of) < MOST * len(inside)
-        are_long = all(len(id) >= LONG_ID for id in id_of.values())
-        if 2 * doubled < len(id_of) and (are_long or not (some_ids or some_files)):
+        some_files = are_numbers([os.path.basename(one.path) for one in matched]) and len(matched) < MOST * len(inside)
+        are_long = all(len(one.id) >= LONG_ID for one in matched)
+        if 2 * doubled < len(matched) and (are_long or not (some_ids or some_files)):
             return True
         self.notice(
             f"the table in {table.folder} seems to be about other slides than those in "
@@ -330,24 +327,24 @@ def _slides_below(table: CaseTable) -> tuple[dict[tuple[str, ...], list[Candidat
     prepare(folders, lambda _: table, LISTED)
     for folder in folders:
         with suppress(*INPUT_ERRORS):  # if this folder is captioned, that says what is wrong
-            for one in candidates_in(folder, table, LISTED, LARGEST_PATCH):
+            for one in candidates_in(folder, LISTED, LARGEST_PATCH):
                 by_branch[_branch(folder.parts)].append(one)
-                if one.match:
-                    of_id[one.match.id].append(one)
+                if one.id:
+                    of_id[one.id].append(one)
     return by_branch, of_id
 
 
 def _doubles(other: Candidate, slide: Candidate) -> bool:
     """Of two slides with one id: whether the `other` would do as well. Two slides of one case are both needed."""
-    if other.source.kind != slide.source.kind or other.closeness > slide.closeness:
+    if other.kind != slide.kind or other.closeness > slide.closeness:
         return False
-    return other.closeness != Closeness.PART or other.source.id == slide.source.id
+    return other.closeness != Closeness.PART or other.name == slide.name
 
 
 # Photos
 
 
-def find_photos(paths: Sequence[Path], notice: Callable[[str], None] = lambda _: None) -> list[Contents]:
+def find_photos(paths: Sequence[Path], notice: Notice = quiet) -> list[Contents]:
     """For each path: the photo that it is, or all those below that folder.
 
     A photo's id is its path below the folder that was given. Where the paths given would make one id stand for two

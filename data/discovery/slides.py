@@ -7,19 +7,18 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import INPUT_ERRORS, InputError, MissingFile, refuse_lfs_pointers
 from ..images import listing
-from ..tables.cells import examples
+from ..tables.cells import Notice, examples
 from ..tables.table import CaseTable
 from .ids import (
     SCALE,
     Closeness,
     Ids,
-    Match,
     are_numbers,
     are_within_tile,
     composed,
@@ -34,6 +33,7 @@ from .walk import (
     IS_NO_BAG,
     IS_PREVIEW,
     LARGEST_PATCH,
+    NO_TABLE,
     Folder,
     LeftOut,
     dicom_series,
@@ -57,7 +57,6 @@ KINDS = {"features": "feature files", "patches": "sets of patches", "slide": "sl
 TABLE_NAMES = ("captions.csv", "captions.tsv")
 OTHER_TABLE_NAMES = ("annotation.json", "captions.xlsx", "captions.xls", "captions.ods")
 LISTED = "listed"  # training's layout: only the slides that its table lists are used
-NO_TABLE = CaseTable(Ids())
 
 TableFor = Callable[[str], CaseTable]  # a folder -> the table that has a say in it
 
@@ -87,26 +86,29 @@ def slides_of(source: Source) -> Sequence[Source]:
 class Candidate:
     """A slide as it lies on disk, under its own name. Another form of it may be used in its place."""
 
-    source: Source
+    name: str
+    kind: str
+    files: list[str]
     path: str  # its file or folder; of patches that share a folder with others', the first
-    folders: tuple[str, ...] = ()  # the names of those that it lies in; see folders_to
+    folders: tuple[str, ...] = ()  # the names of those that it lies in; see Folder.lineage
     table: CaseTable = NO_TABLE
-    match: Match | None = None  # the id in that table that it belongs to
+    id: str = ""  # the one in that table that it belongs to, if any
+    closeness: Closeness = Closeness.EXACT  # to that id
     is_odd: bool = False  # its patches are named unlike those of the other ids
     nested: list[str] = field(default_factory=list)  # the folders of patches below its own, which are not read
-    why_unused: str | None = None
+    why_unused: str = ""
+
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.kind, self.files)
 
     @property
     def home(self) -> str:
         return os.path.dirname(self.path)
 
     @property
-    def closeness(self) -> Closeness:
-        return self.match.closeness if self.match else Closeness.EXACT
-
-    @property
     def is_of_a_case(self) -> bool:
-        return self.match is not None and (self.closeness == Closeness.PART or self.match.id in self.table.bag_of)
+        return self.closeness == Closeness.PART or self.id in self.table.bag_of
 
 
 @dataclass
@@ -164,7 +166,7 @@ def resolve(
     for contents in wanted:
         with contents.catching():
             if contents.folders:
-                contents.candidates = _candidates_below(contents.folders, table_for, layout, patch_size)
+                contents.candidates = _candidates_below(contents.folders, layout, patch_size)
             elif not contents.error:
                 contents.candidates = [_file_candidate(contents.path, table_for, patch_size)]
 
@@ -174,7 +176,7 @@ def resolve(
     for contents in found:
         with contents.catching():
             if len(contents.used) > 1:  # one slide fails in its turn, under its own id
-                refuse_lfs_pointers([file for one in contents.used for file in one.source.files])
+                refuse_lfs_pointers([file for one in contents.used for file in one.files])
         if contents.error:
             contents.candidates = []
     closest = _closest([one for contents in found for one in contents.used], kinds)
@@ -182,13 +184,13 @@ def resolve(
     for contents in found:
         for one in contents.used:
             if one not in closest:  # beside s1.svs, s1_2.svs is a slide of its own
-                one.match = None
+                one.id, one.closeness = "", Closeness.EXACT
         _keep_one_set(contents)
 
         contents.left_out = [one for folder in contents.folders for one in folder.left_out]
         for one in contents.candidates:
             if one.why_unused:
-                contents.left_out += [LeftOut(file, one.why_unused) for file in one.source.files]
+                contents.left_out += [LeftOut(file, one.why_unused) for file in one.files]
     return found
 
 
@@ -197,32 +199,19 @@ def by_id(candidates: Iterable[Candidate]) -> dict[tuple[CaseTable, str], list[C
     groups = _grouped_by_id(candidates)
     for (_, id), (first, *others) in groups.items():
         for other in others:
-            if first.closeness == Closeness.SPELLING and other.source.id != first.source.id:
+            if first.closeness == Closeness.SPELLING and other.name != first.name:
                 raise InputError(f"{first.path} and {other.path} could both be {id!r}; rename one to that")
     return groups
 
 
-def loose_matches(slides: Iterable[Candidate]) -> list[str]:
-    """What to announce of the slides that do not simply have their id's name."""
-    respelled = []
-    parts = []
-    odd = []
-    for one in slides:
-        if one.match and one.closeness == Closeness.SPELLING:
-            respelled.append(f"{one.path} is {one.match.id!r}")
-        if one.match and one.closeness == Closeness.PART:
-            parts.append(f"{one.path} is of {one.match.id!r}")
-        if one.is_odd:
-            odd.append(f"{one.path} is of {one.source.id!r}")
-
-    lines = []
-    if respelled:
-        lines.append(f"{len(respelled):,} names are spelled otherwise in the table: {respelled[0]}")
-    if parts:
-        lines.append(f"{len(parts):,} slides go with an id by their folder or the start of their name: {parts[0]}")
-    if odd:
-        lines.append(f"the patches of {len(odd):,} ids are named unlike the rest; check that {odd[0]}")
-    return lines
+def name_loose_matches(slides: list[Candidate], notice: Notice) -> None:
+    """Announce the slides that do not simply have their id's name."""
+    if respelled := [f"{one.path} is {one.id!r}" for one in slides if one.closeness == Closeness.SPELLING]:
+        notice(f"{len(respelled):,} names are spelled otherwise in the table: {respelled[0]}")
+    if parts := [f"{one.path} is of {one.id!r}" for one in slides if one.closeness == Closeness.PART]:
+        notice(f"{len(parts):,} slides go with an id by their folder or the start of their name: {parts[0]}")
+    if odd := [f"{one.path} is of {one.name!r}" for one in slides if one.is_odd]:
+        notice(f"the patches of {len(odd):,} ids are named unlike the rest; check that {odd[0]}")
 
 
 def check_exists(path: Path) -> None:
@@ -256,7 +245,7 @@ def find_table(data: Path | str) -> Path:
 def match_table(
     table: Path | str,
     ids: Sequence[str],
-    notice: Callable[[str], None],
+    notice: Notice,
     files: Path | str | None = None,
     largest_patch: int = LARGEST_PATCH,
 ) -> dict[str, Source]:
@@ -281,25 +270,22 @@ def match_table(
     # An id is its one slide, or the case of those that are part of it.
     sources = {}
     for (_, id), slides in by_id(contents.used).items():
-        if slides[0].is_of_a_case:
-            sources[id] = case_of(id, [one.source for one in slides])
-        else:
-            sources[id] = slides[0].source._replace(id=id)
+        own = [one.source for one in slides]
+        sources[id] = case_of(id, own) if slides[0].is_of_a_case else own[0]._replace(id=id)
 
-    for line in loose_matches(contents.used):
-        notice(line)
+    name_loose_matches(contents.used, notice)
     missing = [id for id in ids if id not in sources]
     if missing:
         notice(f"{table}: {len(missing)} of {len(ids)} ids have no files and are left out: {examples(missing)}")
     why = "named like an id that has files of its own; give them a row"
-    unlisted = [LeftOut(file, why) for one in contents.used if not one.match for file in one.source.files]
+    unlisted = [LeftOut(file, why) for one in contents.used if not one.id for file in one.files]
     name_left_out([*contents.left_out, *unlisted], notice)
     return sources
 
 
 def _what_is_there(contents: Contents, unusable: list[LeftOut]) -> str:
     """One file that could be read, and one for each reason that others cannot."""
-    files = [f"a file is {file}" for one in contents.candidates for file in one.source.files[:1]]
+    files = [f"a file is {file}" for one in contents.candidates for file in one.files[:1]]
     path_by_reason = {one.why: one.path for one in unusable}
     others = [f"{path} is left out: {why}" for why, path in path_by_reason.items()]
     return "; ".join([*files[:1], *others]) or f"{contents.path} holds no images, slides or features"
@@ -319,71 +305,64 @@ def _folders_at(path: Path, table_for: TableFor, layout: str) -> list[Folder]:
 
 
 def prepare(folders: list[Folder], table_for: TableFor, layout: str) -> None:
-    """Settle what takes a look at all the folders: which images are previews, and where 1.jpg may be of the slide 1."""
+    """Give each folder its table, and settle which images are previews, and where 1.jpg may be of the slide 1."""
     with_id = set()
     for folder in folders:
-        table = table_for(folder.path)
-        if folders_to(folder, table) and table.ids.has(folder.name, folder.path):
+        folder.table = table_for(folder.path)
+        if folder.lineage and folder.table.ids.has(folder.name, folder.path):
             with_id.add(folder.path)
     drop_pictures_of_slides(folders, with_id)
 
     parents = {os.path.dirname(path) for path in with_id}
     for folder in folders:
-        table = table_for(folder.path)
-        if folder.name.lower() in CONTAINERS:
+        if folder.is_container:
             continue
         if layout == LISTED:  # a folder beside the slides' own folders is a slide that the table lacks
             folder.numbers_are_ids = not folder.parts or os.path.dirname(folder.path) not in parents
         else:  # any folder may be a new slide, but for the table's own and one that was found to be about it
-            is_the_tables = table.folder is not None and len(folders_to(folder, table)) <= 1
+            is_the_tables = folder.table.folder is not None and len(folder.lineage) <= 1
             is_given_flat = not folder.parts and any("_" in name for name in folder.images)
             folder.numbers_are_ids = is_the_tables or is_given_flat
 
 
-def folders_to(folder: Folder, table: CaseTable) -> tuple[str, ...]:
-    """The names of the folders down to this one: from below the table's, or else from the one that was given."""
-    path = Path(os.path.abspath(folder.path))
-    return path.relative_to(table.folder).parts if table.folder else path.parts[-len(folder.parts) - 1 :]
-
-
-def _candidates_below(folders: list[Folder], table_for: TableFor, layout: str, patch_size: int) -> list[Candidate]:
+def _candidates_below(folders: list[Folder], layout: str, patch_size: int) -> list[Candidate]:
     """Those of a folder and its subfolders, as `walk` lists them."""
     found = []
     outer_of: dict[str, Candidate] = {}  # each subfolder of one slide's patches, and each below it -> that slide
     for folder in folders:
         # An empty folder fails in its turn, but for the logs/ that gdc-client leaves beside each slide.
         if folder.is_empty and folder.parts and not is_preview(folder.name) and folder.name != "logs":
-            found.append(Candidate(Source(folder.name, "patches", []), folder.path))
+            found.append(Candidate(folder.name, "patches", [], folder.path))
 
         outer = outer_of.get(os.path.dirname(folder.path))
         if outer:
             outer_of[folder.path] = outer
-        for one in candidates_in(folder, table_for(folder.path), layout, patch_size):
+        for one in candidates_in(folder, layout, patch_size):
             found.append(one)
-            if not folder.parts or one.path != folder.path or one.source.kind != "patches":
+            if not folder.parts or one.path != folder.path or one.kind != "patches":
                 continue
 
             # Patches below a slide's own count only as another id, or as another slide of the same case.
-            if outer and (not one.match or (outer.match and outer.closeness < one.closeness == Closeness.PART)):
+            if outer and (not one.id or (outer.id and outer.closeness < one.closeness == Closeness.PART)):
                 one.why_unused = "they lie below a slide's own patches; name their folder to read them"
                 outer.nested.append(folder.path)
-            elif folder.name.lower() not in CONTAINERS:
+            elif not folder.is_container:
                 outer_of[folder.path] = one
 
     # As one slide, a folder includes the patches in its subfolders.
     used = [one for one in found if not one.why_unused]
-    if layout == "one" and len(used) > 1 and all(one.source.kind == "patches" for one in used):
+    if layout == "one" and len(used) > 1 and all(one.kind == "patches" for one in used):
         root = folders[0]
         used.sort(key=lambda one: (one.path == root.path, one.path.split(os.sep)))
-        source = Source(root.name, "patches", [file for one in used for file in one.source.files])
-        whole = Candidate(source, root.path, nested=[path for one in used for path in one.nested])
+        whole = Candidate(root.name, "patches", [file for one in used for file in one.files], root.path)
+        whole.nested = [path for one in used for path in one.nested]
         return [whole, *(one for one in found if one.why_unused)]
-    return _one_scale_each(found, folders, table_for, layout)
+    return _one_scale_each(found, folders, layout)
 
 
-def _one_scale_each(found: list[Candidate], folders: list[Folder], table_for: TableFor, layout: str) -> list[Candidate]:
+def _one_scale_each(found: list[Candidate], folders: list[Folder], layout: str) -> list[Candidate]:
     """A slide that was cut at several scales is not a slide for each of its subfolders."""
-    by_path = {one.path: one for one in found if one.source.kind == "patches" and one.source.files}
+    by_path = {one.path: one for one in found if one.kind == "patches" and one.files}
     below = defaultdict(list)  # a folder -> the candidates that its subfolders are
     for folder in folders[1:]:
         if folder.path in by_path:
@@ -393,108 +372,87 @@ def _one_scale_each(found: list[Candidate], folders: list[Folder], table_for: Ta
     slides = []
     for folder in folders:
         own = below[folder.path]
-        scales = [one.path for one in own if not (one.match or one.why_unused) and SCALE.fullmatch(one.source.id)]
+        scales = [one.path for one in own if not (one.id or one.why_unused) and SCALE.fullmatch(one.name)]
         if len(scales) > 1 and layout == "auto":
             raise InputError(f"{examples(scales)} seem to be one slide at several scales; name one of them")
-        if own and all(are_within_tile(os.path.basename(one.path), one.source.files) for one in own):
-            table = table_for(folder.path)
-            source = Source(folder.name, "patches", [file for one in own for file in one.source.files])
-            slides.append(candidate(source, folder.path, folders_to(folder, table)[:-1], table))
+        if own and all(are_within_tile(os.path.basename(one.path), one.files) for one in own):
+            slides.append(candidate(folder, "patches", [file for one in own for file in one.files]))
             fine_tiles.update(own)
             if folder.path in by_path:
                 by_path[folder.path].why_unused = "the slide's finer tiles are used"
     return [one for one in found if one not in fine_tiles] + slides
 
 
-def candidates_in(folder: Folder, table: CaseTable, layout: str, patch_size: int) -> list[Candidate]:
+def candidates_in(folder: Folder, layout: str, patch_size: int) -> list[Candidate]:
     """The slides that a folder's own files make."""
+    ids = folder.table.ids
     largest_patch = max(LARGEST_PATCH, patch_size)
     scans = set() if layout == "one" else scans_among(folder.path, folder.images, largest_patch)
-    patches = [name for name in folder.images if name not in scans]
-    above = folders_to(folder, table)
 
     # A given folder that has an id is read as it is when its parent is given.
-    if not folder.parts and above and layout == "auto" and table.ids.match(folder.name, folder.path):
-        folder = replace(folder, parts=above)
+    is_subfolder = bool(folder.parts or (folder.lineage and layout == "auto" and ids.match(folder.name, folder.path)))
 
     found = []
     for kind, names in (("features", folder.features), ("slide", sorted([*folder.scans, *scans]))):
-        for name, path in zip(names, folder.paths(names), strict=True):
-            found.append(candidate(Source(slide_name(name), kind, [path]), path, above, table))
+        found += [candidate(folder, kind, folder.paths([name]), slide_name(name)) for name in names]
 
     # A DICOM slide has a file for each level. It goes by its folder's name, if it has a folder to itself.
     series = dicom_slides(folder.paths(folder.dicom))
     for files in series:
         names = sorted(slide_name(os.path.basename(file)) for file in files)
-        listed = [name for name in names if name in table.ids]
-        is_own_folder = bool(folder.parts) and folder.name.lower() not in CONTAINERS
-        if len(series) == 1 and not listed and (len(files) > 1 or is_own_folder):
-            found.append(candidate(Source(folder.name, "slide", files), folder.path, above[:-1], table))
+        listed = [name for name in names if name in ids]
+        if len(series) == 1 and not listed and (len(files) > 1 or (is_subfolder and not folder.is_container)):
+            found.append(candidate(folder, "slide", files))
         else:
-            found.append(candidate(Source((listed or names)[0], "slide", files), files[0], above, table))
+            found.append(candidate(folder, "slide", files, (listed or names)[0]))
 
-    if patches:
-        found += _patch_candidates(folder, patches, above, table, layout, largest_patch)
+    if patches := [name for name in folder.images if name not in scans]:
+        several = _slides_among(folder, patches, is_subfolder, layout, largest_patch)
+        found += several or [candidate(folder, "patches", folder.paths(patches))]
     return found
 
 
-def _patch_candidates(
-    folder: Folder, names: list[str], above: tuple[str, ...], table: CaseTable, layout: str, largest_patch: int
-) -> list[Candidate]:
-    """A folder's patches as one slide, or as the several that their names tell of."""
-    paths = folder.paths(names)
-
-    def whole() -> Candidate:
-        return candidate(Source(folder.name, "patches", paths), folder.path, above[:-1], table)
-
-    if layout == "one" or (folder.parts and table.ids.same(folder.name, folder.path)):
-        return [whole()]
+def _slides_among(folder: Folder, names: list[str], is_subfolder: bool, layout: str, largest: int) -> list[Candidate]:
+    """The slides that the names of a folder's patches tell of. Empty if they are the one slide that the folder is."""
+    ids = folder.table.ids
+    if layout == "one" or (is_subfolder and ids.same(folder.name, folder.path)):
+        return []
 
     # The table knows some of the names. A folder within a case is one slide, unless they are of other cases.
-    odd: list[str] = []
-    only_numbered = not folder.numbers_are_ids and are_numbers(names)
-    slide_of = slides_by_table(names, table.ids, odd) if table.ids and not only_numbered else {}
-    case = whole().match if folder.parts else None
-    if case and (are_numbers(names) or set(slide_of.values()) <= {case.id}):
-        return [whole()]
+    may_have_ids = ids and (folder.numbers_are_ids or not are_numbers(names))
+    slide_of, odd = slides_by_table(names if may_have_ids else [], ids)
+    case = is_subfolder and candidate(folder, "patches", folder.paths(names)).id
+    if case and (are_numbers(names) or set(slide_of.values()) <= {case}):
+        return []
 
     # The others go by their names.
     others = [name for name in names if name not in slide_of]
-    if not slide_of:
-        slides = _unlisted_slides(folder, others, layout)
-        if slides is None:
-            return [whole()]
-        slide_of = dict(zip(others, slides, strict=True))
-    elif others:
-        slide_of.update(zip(others, slides_by_name(folder.path, others, "many") or (), strict=True))
+    if slide_of:
+        slides = slides_by_name(folder.path, others, "many")
+    elif layout == LISTED:  # their names are not worth a question
+        return []
+    elif not is_subfolder or folder.is_container:
+        slides = slides_by_name(folder.path, others, layout)
+    else:  # any other subfolder is one slide, unless its patches plainly name several others
+        slides = sure_slides(others)
+        if len(set(slides)) < 2 or not all(slides) or all(slide.startswith(folder.name) for slide in slides):
+            return []
+    if not slide_of and not slides:
+        return []
+    slide_of.update(zip(others, slides, strict=True))
 
-    files = defaultdict(list)
-    for name, path in zip(names, paths, strict=True):
-        files[slide_of[name]].append(path)
-    odd_slides = {slide_of[name] for name in odd}
+    by_slide = defaultdict(list)
+    for name in names:
+        by_slide[slide_of[name]].append(name)
     found = []
-    for slide, own in files.items():
+    for slide, own in by_slide.items():
         # An image that is all of its slide is worth opening, as it may be a scan that weighs little.
-        is_alone = len(own) == 1 and slide == stem(os.path.basename(own[0]))
-        kind = "slide" if is_alone and file_kind(own[0], largest_patch) == "slide" else "patches"
-        one = candidate(Source(slide, kind, own), own[0], above, table)
-        one.is_odd = slide in odd_slides
+        files = folder.paths(own)
+        is_scan = len(own) == 1 and slide == stem(own[0]) and file_kind(files[0], largest) == "slide"
+        one = candidate(folder, "slide" if is_scan else "patches", files, slide)
+        one.is_odd = slide in odd
         found.append(one)
     return found
-
-
-def _unlisted_slides(folder: Folder, names: list[str], layout: str) -> list[str] | None:
-    """Each patch's slide where the table knows none of them, or None if they are the one slide that the folder is."""
-    if layout == LISTED:  # their names are not worth a question
-        return None
-    if not folder.parts or folder.name.lower() in CONTAINERS:
-        return slides_by_name(folder.path, names, layout)
-
-    # Any other subfolder is one slide, unless its patches plainly name several others.
-    slides = sure_slides(names) or []
-    if len(set(slides)) > 1 and all(slides) and not all(slide.startswith(folder.name) for slide in slides):
-        return slides
-    return None
 
 
 def _file_candidate(path: Path, table_for: TableFor, patch_size: int) -> Candidate:
@@ -504,37 +462,46 @@ def _file_candidate(path: Path, table_for: TableFor, patch_size: int) -> Candida
         known = unread(str(path))
         why = known.why if known else "not an image, a slide file or a feature file; see docs/data.md"
         raise InputError(f"{path}: {why}")
-    source = Source(slide_name(path.name), kind, [str(path)])
-    if kind == "patches":  # one patch is no slide of a case
-        return Candidate(source, str(path))
-    table = table_for(str(path.parent))
-    return candidate(source, str(path), folders_to(Folder(str(path.parent), ()), table), table)
+    home = str(path.parent)
+    table = NO_TABLE if kind == "patches" else table_for(home)  # one patch is no slide of a case
+    return candidate(Folder(home, table=table), kind, [str(path)], slide_name(path.name))
 
 
-def candidate(source: Source, path: str, folders: tuple[str, ...], table: CaseTable) -> Candidate:
-    """A slide with the id that it has by its own name, by a folder that it lies in, or by its name's beginning."""
-    ids = table.ids
-    if not ids:
-        return Candidate(source, path)
-    home, file = os.path.split(path)
-    spellings = [file, stem(file)] if len(source.files) == 1 and source.id == slide_name(file) else []
-    name = next((name for name in spellings if name in ids), source.id)
+def candidate(folder: Folder, kind: str, files: list[str], name: str | None = None) -> Candidate:
+    """A slide in a folder or, with no `name`, the slide that the folder is."""
+    if name is None:
+        one = Candidate(folder.name, kind, files, folder.path, folder.lineage[:-1], folder.table)
+    else:
+        one = Candidate(name, kind, files, files[0], folder.lineage, folder.table)
+    if folder.table.ids:
+        _give_id(one, folder.table.ids)
+    return one
+
+
+def _give_id(one: Candidate, ids: Ids) -> None:
+    """The id that a slide has by its own name, by a folder that it lies in, or by its name's beginning."""
+    home, file = os.path.split(one.path)
+    spellings = [file, stem(file)] if len(one.files) == 1 and one.name == slide_name(file) else []
+    name = next((name for name in spellings if name in ids), one.name)
     own = ids.same(name, os.path.join(home, name))
 
-    for depth in reversed(range(len(folders))):
-        case = ids.same(folders[depth], "/".join(folders[: depth + 1]))
+    for depth, folder in reversed(list(enumerate(one.folders))):
+        case = ids.same(folder, "/".join(one.folders[: depth + 1]))
         if case is None:
             continue
-        if own and own.id != case.id and not own.id.startswith(case.id):
-            raise InputError(f"{path} could be {own.id!r}, or a slide of {case.id!r}; rename it or its folder")
         if own and own.id != case.id:
-            break
+            if own.id.startswith(case.id):
+                break
+            raise InputError(f"{one.path} could be {own.id!r}, or a slide of {case.id!r}; rename it or its folder")
 
         # Slides in the folders of two cases may have one name, so theirs is put in front.
-        words = [part for part in folders[depth:] if part not in CONTAINERS and not part.endswith("_files")]
-        name = source.id if source.id.startswith(folders[depth]) else "_".join([*words, source.id])
-        return Candidate(source._replace(id=name), path, folders, table, Match(case.id, Closeness.PART))
-    return Candidate(source, path, folders, table, own or ids.beginning(source.id))
+        if not one.name.startswith(folder):
+            words = [part for part in one.folders[depth:] if part not in CONTAINERS and not part.endswith("_files")]
+            one.name = "_".join([*words, one.name])
+        one.id, one.closeness = case.id, Closeness.PART
+        return
+    if match := own or ids.beginning(one.name):
+        one.id, one.closeness, _ = match
 
 
 # Choosing among candidates
@@ -543,31 +510,30 @@ def candidate(source: Source, path: str, folders: tuple[str, ...], table: CaseTa
 def _grouped_by_id(candidates: Iterable[Candidate]) -> dict[tuple[CaseTable, str], list[Candidate]]:
     groups = defaultdict(list)
     for one in candidates:
-        if one.match:
-            groups[one.table, one.match.id].append(one)
+        if one.id:
+            groups[one.table, one.id].append(one)
     return groups
 
 
 def of_one_kind(candidates: Sequence[Candidate], kinds: Sequence[str]) -> list[Candidate]:
     """Those whose kind comes first in `kinds`."""
-    kind = min((one.source.kind for one in candidates), key=kinds.index)
-    return [one for one in candidates if one.source.kind == kind]
+    kind = min((one.kind for one in candidates), key=kinds.index)
+    return [one for one in candidates if one.kind == kind]
 
 
 def _keep_widest_kind(candidates: list[Candidate]) -> None:
     """For training: only the slides that have an id, and of those the kind that covers the most ids."""
 
     def coverage(kind: str) -> tuple[int, int]:
-        matches = [one.match for one in candidates if one.match and one.source.kind == kind]
-        exact = [match for match in matches if match.closeness == Closeness.EXACT]
-        return len({match.id for match in matches}), len({match.id for match in exact})
+        own = [one for one in candidates if one.id and one.kind == kind]
+        return len({one.id for one in own}), len({one.id for one in own if one.closeness == Closeness.EXACT})
 
     kind = max(KINDS, key=coverage)
     for one in candidates:
-        if not one.match:
+        if not one.id:
             one.why_unused = "they belong to no id in the table"
-        elif one.source.kind != kind:
-            other = KINDS[one.source.kind]
+        elif one.kind != kind:
+            other = KINDS[one.kind]
             one.why_unused = f"{KINDS[kind]} are used, and not {other}; to change that, name the folder with --files"
 
 
@@ -588,27 +554,27 @@ def _drop_twins(found: list[Contents], kinds: Sequence[str]) -> None:
     for contents in found:
         is_named = len(contents.used) == 1  # a slide that is asked for by itself gets a result, unless it joins a case
         for one in contents.used:
-            if is_named and one.source.kind == "slide" and is_dicom(one.path):
-                levels[one.home, dicom_series(one.path) or one.path].append(one)
+            if is_named and one.kind == "slide" and is_dicom(one.path):
+                levels[one.home, dicom_series(one.path)].append(one)
             elif not is_named or one.is_of_a_case:
-                namesakes[one.source.id, one.match.id if one.match else None].append(one)
+                namesakes[one.name, one.id].append(one)
 
     same_folders: dict[tuple[str, str], bool] = {}  # one pair of files speaks for their two folders
 
     def are_twins(first: Candidate, second: Candidate) -> bool:
-        if not first.source.files or not second.source.files:
+        if not first.files or not second.files:
             return False
-        if first.home == second.home and first.source.kind != "patches":
+        if first.home == second.home and first.kind != "patches":
             return True
         homes = (first.home, second.home)
         if homes not in same_folders:
-            same_folders[homes] = hold_the_same(first.source.kind, first.source.files[0], second.source.files[0])
+            same_folders[homes] = hold_the_same(first.kind, first.files[0], second.files[0])
         return same_folders[homes]
 
     for copies in [*namesakes.values(), *levels.values()]:
         first = min(of_one_kind(copies, kinds), key=lambda one: one.closeness)
         for one in copies:
-            if one is not first and (one.source.kind != first.source.kind or are_twins(first, one)):
+            if one is not first and (one.kind != first.kind or are_twins(first, one)):
                 one.why_unused = "the same slide is used from another file"
 
 
@@ -617,23 +583,23 @@ def _keep_one_set(contents: Contents) -> None:
     used = contents.used
     sets = defaultdict(list)
     for one in used:
-        if one.match:
-            sets[composed(one.source.id), one.match.id].append(one)
+        if one.id:
+            sets[composed(one.name), one.id].append(one)
 
-    taken: dict[tuple[str, str | None], Candidate] = {}
+    taken: dict[tuple[str, str], Candidate] = {}
     for (name, id), copies in sets.items():
         usual = [one for one in copies if CONTAINERS.issuperset(one.folders if one.table.folder else one.folders[1:])]
         if len(copies) > 1 and not usual:
-            slides_in_home = Counter(one.home for one in used if one.match)
+            slides_in_home = Counter(one.home for one in used if one.id)
             homes = ", ".join(f"{one.home} ({slides_in_home[one.home]} slides)" for one in copies)
             raise InputError(
                 f"{contents.path}: {name!r} is in {len(copies)} sets of files: {homes}; "
                 "name one with --files, or as the path to caption"
             )
-        taken[name, id] = taken[name, None] = (usual or copies)[0]
+        taken[name, id] = taken[name, ""] = (usual or copies)[0]
 
     # That holds too for a namesake in a folder that the table has no say in.
     for one in used:
-        first = taken.get((composed(one.source.id), one.match.id if one.match else None), one)
+        first = taken.get((composed(one.name), one.id), one)
         if first is not one:
             one.why_unused = f"those in {first.home or '.'} are used; to change that, give --files or another path"

@@ -7,9 +7,10 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ from ..errors import ARRAYS, INPUT_ERRORS, PACKED, UNFINISHED, why_unread
 from ..features import FEATURE_SUFFIXES, NoBag, feature_shape, read_features
 from ..images import CLUTTER, image_size, is_image, listing, opened
 from ..scans import DICOM_PREAMBLE, has_dicom_mark
-from ..tables.cells import examples
+from ..tables.cells import Notice, examples
+from ..tables.table import CaseTable
 from ..tiling import Slide
 from .ids import (
     INPUT_SUFFIXES,
@@ -34,6 +36,7 @@ from .ids import (
 )
 
 DEPTH = 4  # levels of folders that are searched, a slide's own folder included
+NO_TABLE = CaseTable(Ids())
 
 CONTAINERS = {"patches", "patches_captions", "features", "slides", "images"}  # folders that are not a slide's name
 PREVIEW_WORDS = (  # as the last word of a name, with or without an s
@@ -41,6 +44,7 @@ PREVIEW_WORDS = (  # as the last word of a name, with or without an s
     "stitch", "stitche", "visualization", "visualisation",
 )  # fmt: skip
 LAST_WORD = re.compile(r"[\W_]([a-z]+)$", re.IGNORECASE)
+COORDINATE_WORDS = ("coords", "coordinates", "position")  # only a name tells an array [n, 2] from a bag
 PROBES = 3  # of a folder's feature files that are named alike, this many are opened
 
 IS_PREVIEW = "previews and masks are not tissue"
@@ -84,7 +88,8 @@ class Folder:
     """The names of the inputs that lie directly in one folder."""
 
     path: str
-    parts: tuple[str, ...]  # the names of the folders on the way from the root, its own last
+    parts: tuple[str, ...] = ()  # the names of the folders on the way from the root, its own last
+    table: CaseTable = NO_TABLE  # the one that has a say in it; see slides.prepare
     files: list[str] = field(default_factory=list)  # all that are not hidden, inputs or not
     images: list[str] = field(default_factory=list)
     scans: list[str] = field(default_factory=list)  # in a scanner's own format
@@ -99,6 +104,16 @@ class Folder:
     def name(self) -> str:
         """Its own name, also where it is given as "." or ".."."""
         return self.parts[-1] if self.parts else os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def is_container(self) -> bool:
+        return self.name.lower() in CONTAINERS
+
+    @cached_property
+    def lineage(self) -> tuple[str, ...]:
+        """The names of the folders down to this one: from below its table's, or else from the one that was given."""
+        path = Path(os.path.abspath(self.path))
+        return path.relative_to(self.table.folder).parts if self.table.folder else path.parts[-len(self.parts) - 1 :]
 
     def paths(self, names: Iterable[str]) -> list[str]:
         start = os.path.join(self.path, "")
@@ -135,7 +150,7 @@ def files_below(path: Path | str) -> Iterator[str]:
 
 def folders_below(root: str, depth: int | None = None) -> Iterator[Folder]:
     """The root and the folders below it, each before its subfolders. Its `left_out` is whole only at the end."""
-    waiting: list[tuple[Folder, Folder | None, list[str]]] = [(Folder(root, ()), None, [os.path.realpath(root)])]
+    waiting: list[tuple[Folder, Folder | None, list[str]]] = [(Folder(root), None, [os.path.realpath(root)])]
     while waiting:
         folder, parent, real_paths = waiting.pop()  # the real paths are those of the folders on the way to it
         try:
@@ -272,7 +287,7 @@ def _has_rows_of_decimals(path: str) -> bool:
     return sum(bool(DECIMAL.fullmatch(cell)) for cell in re.split("[,;\t]", second_line)) >= FEWEST_FEATURES
 
 
-def name_left_out(left_out: Iterable[LeftOut], notice: Callable[[str], None]) -> None:
+def name_left_out(left_out: Iterable[LeftOut], notice: Notice) -> None:
     """One line for each reason."""
     by_reason = defaultdict(list)
     for one in left_out:
@@ -296,7 +311,7 @@ def _drop_named_previews(folder: Folder, ids: Ids) -> None:
     def says_preview(name: str) -> bool:
         return is_preview(name) and name not in ids
 
-    is_folder_of_previews = any(says_preview(part) for part in folder.parts)
+    is_folder_of_previews = any(map(says_preview, folder.parts))
     previews = [name for name in folder.images if is_folder_of_previews or says_preview(name.rpartition(".")[0])]
     folder.images = folder.without(folder.images, previews, IS_PREVIEW)
 
@@ -315,12 +330,8 @@ def _drop_other_arrays(folder: Folder) -> None:
 
     for (last_word, suffix), names in alike.items():
         probes = folder.paths(names[:: len(names) // PROBES + 1])
-        are_coordinates = suffix == ".npy" and last_word in (
-            "coords",
-            "coordinates",
-            "position",
-        )  # [n, 2] is like a bag
-        if are_coordinates or all(_is_no_bag(path) for path in probes):
+        are_coordinates = suffix == ".npy" and last_word in COORDINATE_WORDS
+        if are_coordinates or all(map(_is_no_bag, probes)):
             folder.others += names
     folder.features = folder.without(folder.features, folder.others, IS_NO_BAG)
 
@@ -422,7 +433,7 @@ def _is_no_bag(path: str) -> bool:
 
 def hold_the_same(kind: str, first: str, second: str) -> bool:
     """Whether two files of one name hold one slide: a link, a copy of its features, or its scan in another format."""
-    try:
+    with suppress(*INPUT_ERRORS):
         if os.path.samefile(first, second):
             return True
         if kind == "features" and feature_shape(first) == feature_shape(second):
@@ -430,8 +441,6 @@ def hold_the_same(kind: str, first: str, second: str) -> bool:
             return np.allclose(rows[0], rows[1], rtol=1e-2, atol=1e-4)  # one may be in half precision
         if kind == "slide" and Path(first).suffix != Path(second).suffix:
             return _dimensions(first) == _dimensions(second)
-    except INPUT_ERRORS:
-        pass
     return False
 
 
@@ -453,40 +462,36 @@ def is_dicom(path: Path | str) -> bool:
         return False
 
 
-def dicom_series(path: str) -> bytes | None:
-    """The Series Instance UID, which the files of one slide share. None if the header does not give it."""
+def dicom_series(path: str) -> bytes | str:
+    """What the files of one slide share: the Series Instance UID or, if the header does not give it, the path."""
     depth = 0  # of open sequences, inside which the tag refers to other series
-    try:
-        with open(path, "rb") as file:
-            file.seek(DICOM_PREAMBLE + 4)
-            while True:
-                # An element is a tag, a type, a length and a value. The marks around a sequence's items have no type.
-                tag = struct.unpack("<HH", file.read(4))
-                is_mark = tag[0] == SEQUENCE_END[0]
-                if is_mark:
-                    (length,) = struct.unpack("<I", file.read(4))
-                else:
-                    value_type, length = struct.unpack("<2sH", file.read(4))
-                    if not value_type.isalpha():
-                        return None
-                    if value_type in LONG_TYPES:
-                        (length,) = struct.unpack("<I", file.read(4))
+    with suppress(OSError, struct.error), open(path, "rb") as file:
+        file.seek(DICOM_PREAMBLE + 4)
+        while True:
+            # An element is a tag, a type, a length and a value. The marks around a sequence's items have no type.
+            tag = struct.unpack("<HH", file.read(4))
+            is_mark = tag[0] == SEQUENCE_END[0]
+            if not is_mark:
+                value_type, length = struct.unpack("<2sH", file.read(4))
+                if not value_type.isalpha():
+                    break
+            if is_mark or value_type in LONG_TYPES:
+                (length,) = struct.unpack("<I", file.read(4))
 
-                if tag == SERIES_UID and depth == 0:
-                    return file.read(length)
-                if tag == SEQUENCE_END:
-                    depth -= 1
-                elif length != UNDEFINED_LENGTH:
-                    file.seek(length, os.SEEK_CUR)
-                elif not is_mark:
-                    depth += 1
-    except (OSError, struct.error):
-        return None
+            if tag == SERIES_UID and depth == 0:
+                return file.read(length) or path
+            if tag == SEQUENCE_END:
+                depth -= 1
+            elif length != UNDEFINED_LENGTH:
+                file.seek(length, os.SEEK_CUR)
+            elif not is_mark:
+                depth += 1
+    return path
 
 
 def dicom_slides(paths: list[str]) -> list[list[str]]:
     """The DICOM files of one folder, slide by slide. Each begins with its heaviest file, which is a level."""
     by_series = defaultdict(list)
     for path in paths:
-        by_series[dicom_series(path) or path].append(path)
+        by_series[dicom_series(path)].append(path)
     return [sorted(files, key=_bytes_in, reverse=True) for files in by_series.values()]
