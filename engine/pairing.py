@@ -11,7 +11,7 @@ from plaincap.data.errors import InputError
 from plaincap.data.images import is_image
 from plaincap.data.tables.cells import Columns, examples, fold, quiet
 from plaincap.data.tables.predictions import SavedResult, read_results
-from plaincap.data.tables.table import Row, cases_of
+from plaincap.data.tables.table import Row, case_row, cases_of
 from plaincap.metrics.clinical import Prediction
 from plaincap.metrics.scores import count_groups, group_numbers
 
@@ -43,13 +43,13 @@ def by_case(references: dict[str, Row], predictions: Path, columns: Columns | No
     if not case_names or case_names.isdisjoint(read_results(predictions, columns=columns)):
         return references
 
-    merged: dict[str, Row] = {}
+    members = defaultdict(list)
     for key, reference in references.items():
-        name = bag_of.get(key, key)
-        first = merged.get(name, reference)
-        aliases = first.aliases if name == key else (*first.aliases, key)
-        blanks = {column: cell for column, cell in vars(reference).items() if getattr(first, column) is None}
-        merged[name] = replace(first, aliases=aliases, **blanks)
+        members[bag_of.get(key, key)].append(reference)
+    merged = {}
+    for name, own in members.items():
+        slides = [row.id for row in own if row.id != name]
+        merged[name] = replace(case_row(own[0].id, own), aliases=(*own[0].aliases, *slides))
     return merged
 
 

@@ -109,3 +109,11 @@ def test_the_page_has_roc_curves_and_names_a_diagnosis_that_is_never_ok(run, tmp
     assert sorted(scores["ok_share"] for scores in figures["classes"].values()) == [0, 1, 1]
     page = (tmp_path / "page.html").read_text().lower()
     assert page.count("<svg") == 3 and "no slide of these subtypes is ok: lymphoma." in page
+
+
+def test_a_cases_field_may_stand_in_any_of_its_rows(run, tmp_path):
+    rows = [("a", "C1", "Carcinoma", ""), ("b", "C1", "Carcinoma", "G2"), ("c", "C2", "Carcinoma", "G3")]
+    write_table(tmp_path / "cases.csv", [("id", "case", "subtype", "grade"), *rows])
+    entries = [{"id": case, "caption": "Carcinoma\nGrade: G3", "subtype": "Carcinoma"} for case in ("C1", "C2")]
+    _, figures = run([entry | {"patches_total": 9} for entry in entries], table="cases.csv")
+    assert figures["statements"]["grade"]["right"] == 0.5
