@@ -26,12 +26,20 @@ from plaincap.data.errors import InputError
 from plaincap.engine.api import STARTER, STARTER_LIMIT, checkpoint_file, default_checkpoint, open_captioner
 from plaincap.engine.console import Progress, notice, say
 from plaincap.engine.devices import World, run_in_world
-from plaincap.engine.files import provenance, write_new, write_text
+from plaincap.engine.files import write_new, write_text
 from plaincap.engine.flags import COLUMNS_HELP, COUNT, MPP, REAL, SEED, WHOLE, Parser, as_flag, chosen_columns
 from plaincap.engine.infer.captioner import LAYOUTS, Captioner, Input, Options, Unfound, inputs_at
-from plaincap.engine.infer.output import FORMATS, Origin, Output, missing_sidecars, open_results, settings_digest
+from plaincap.engine.infer.output import (
+    WRITERS,
+    Origin,
+    Output,
+    missing_sidecars,
+    open_results,
+    output_format,
+    settings_digest,
+)
 from plaincap.engine.infer.regions import geojson_file, refuse_users_annotations
-from plaincap.engine.infer.results import WRITERS, output_format, trained_on
+from plaincap.engine.infer.results import provenance, trained_on
 from plaincap.engine.migrate import settings_of_format_1
 from plaincap.engine.pages.evidence import EvidenceReport
 from plaincap.engine.pages.html import refuse_users_page
@@ -48,7 +56,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="FILE",
         help="a model.pt (found in runs/), or starter, the photo model that ships; repeat for a PTSN ensemble",
     )
-    add("--format", choices=FORMATS, help="text, or by --output's suffix: .txt, .jsonl, .csv or .json (coco)")
+    add("--format", choices=list(WRITERS), help="text, or by --output's suffix: .txt, .jsonl, .csv or .json (coco)")
     add("--output", type=Path, metavar="FILE", help="write here, not to stdout; a rerun skips what is finished")
     add("--report", type=Path, metavar="FILE.html", help="also write a worklist, and the evidence for each caption")
     add("--weights", metavar="FILE", help="a local copy of the foundation encoder that the model names")

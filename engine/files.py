@@ -1,17 +1,13 @@
-"""Files that are whole or absent, locks, and digests that tell when files have changed, our own among them."""
+"""Files that are whole or absent, locks, and digests that tell when files have changed."""
 
 import hashlib
 import json
 import os
 import shutil
 import sqlite3
-import subprocess
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from datetime import date
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +15,6 @@ from plaincap.data.errors import InputError
 
 from .console import is_first_rank
 
-VERSION = "0.3.0"
-SCRIPTS = ("caption", "extract", "score", "train_ptsn", "train_sgmt")
 SAMPLED_FILES = 500  # content_digest looks into about this many files,
 SAMPLED_BYTES = 4096  # and reads this much of each
 
@@ -165,47 +159,3 @@ def content_digest(paths: Sequence[Path | str]) -> str:
     step = len(paths) // SAMPLED_FILES + 1
     samples = [middle_bytes(path) for path in paths[::step]]
     return digest([*names, sizes, *samples])
-
-
-@cache
-def code_version() -> dict[str, Any]:
-    """This code's version and a digest of its source. Also its commit and whether that was edited, where git knows."""
-    root = Path(__file__).resolve().parents[1]  # a clone, or the installed package
-    scripts = root / "scripts" if (root / "scripts").is_dir() else root
-    source = [scripts / f"{name}.py" for name in SCRIPTS]
-    source += [
-        file for folder in ("data", "engine", "metrics", "nets") for file in sorted(root.glob(f"{folder}/**/*.py"))
-    ]
-    code = digest(file.read_bytes().replace(b"\r\n", b"\n") for file in source)
-
-    commit = None
-    edited = None
-    with suppress(OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
-        if (root / ".git").exists():
-            commit = _git(root, "rev-parse", "HEAD")
-            edited = bool(_git(root, "status", "--porcelain", "--untracked-files=no"))
-        elif scripts != root:  # pip records the commit of a git URL
-            installed_from = json.loads(metadata.distribution("plaincap").read_text("direct_url.json") or "{}")
-            commit = installed_from.get("vcs_info", {}).get("commit_id")
-    return {"version": VERSION, "commit": commit, "edited": edited, "code": code}
-
-
-def _git(clone: Path, *arguments: str) -> str:
-    command = ["git", "--no-optional-locks", "-C", str(clone), *arguments]
-    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
-
-
-def provenance(about: Mapping[str, Any], checkpoints: Sequence[Path] = ()) -> dict[str, Any]:
-    """What makes a result today: the code, the model's preset and seed, and its files' SHA-256."""
-    return code_version() | {
-        "preset": about.get("preset"),
-        "seed": about.get("seed"),
-        "date": date.today().isoformat(),
-        "checkpoint": ", ".join(file_digest(path).hex() for path in checkpoints) or None,
-    }
-
-
-def code_in_words(made_by: Mapping[str, Any]) -> str:
-    commit = f"commit {made_by['commit'][:12]}" if made_by["commit"] else "no known commit"
-    state = {True: " with edits", False: " without edits", None: ""}[made_by["edited"]]
-    return f"plaincap {made_by['version']} ({commit}{state}; source {made_by['code']})"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 from plaincap.data.tables import cells
 
 from .console import COLUMNS, notice, printable
-from .files import provenance
+from .infer.results import provenance
 
 PRESETS = ("paper", "fast", "demo")
 UNUSED = "unused"  # what run.json records for a flag that cannot take effect

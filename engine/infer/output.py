@@ -1,15 +1,19 @@
 """caption.py's output, written as it comes. A rerun into the same file does only what is missing or out of date.
 
+Every format has one line an input, so that a rerun can read them back.
+
 Three hidden files lie beside an output: a lock, a digest of the model and the flags, and each input's origin, which is
 what its result was made from. The origins are written first, so an input that has one and no row shows that the output
 is unfinished.
 """
 
+import csv
+import io
 import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,17 +22,88 @@ from typing import Any, NamedTuple, TextIO
 from plaincap.data.bags import lacks
 from plaincap.data.discovery.slides import Source, slides_of
 from plaincap.data.errors import InputError
+from plaincap.data.statements import in_one_line
+from plaincap.data.tables.annotations import coco_id
 from plaincap.data.tables.cells import examples
-from plaincap.data.tables.predictions import STATUSES, read_line
+from plaincap.data.tables.predictions import CSV_COLUMNS, STATUSES, read_line
+from plaincap.data.tables.sheets import DATA_FRAMES, WORKBOOKS
 
-from ..console import emit, notice
+from ..console import emit, notice, printable, spreadsheet_text
 from ..files import content_digest, digest, file_digest, locked, read_json, refuse_unwritable, size_of, write_text
 from ..migrate import is_ok_in_spite_of_warnings
-from .results import WRITERS, Fields
 
 HASHED_WHOLE = 2**20  # bytes. A larger input is known by a sample of its bytes, and by when it was last changed
 
-FORMATS = tuple(WRITERS)
+Fields = Mapping[str, Any]  # what Result.to_dict gives
+
+
+class Writer(NamedTuple):
+    """A format."""
+
+    write: Callable[[Fields], str]  # one result as a line
+    key: Callable[[str], str]  # an id as the format spells it
+    holds_n_best: bool = False
+    opening: str = ""  # of the file
+    separator: str = ""  # opens every line but the first
+    closing: str = ""
+
+
+def _text_line(fields: Fields) -> str:
+    text = in_one_line(fields.get("caption") or "") or fields.get("error", "")
+    cells = [fields["id"], fields["status"], text, "; ".join(fields.get("warnings", []))]
+    cells += [in_one_line(alternative["caption"]) for alternative in fields.get("n_best", [])[1:]]
+    return "\t".join(map(printable, cells)).rstrip("\t")
+
+
+def _jsonl_line(fields: Fields) -> str:
+    return json.dumps({name: value for name, value in fields.items() if name != "image_id"})
+
+
+def _csv_line(fields: Fields) -> str:
+    flat = {**fields, "warnings": "; ".join(fields.get("warnings", []))}
+    flat |= {name: in_one_line(flat[name]) for name in ("caption", "runner_up") if flat.get(name)}
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(_csv_cell(flat.get(column)) for column in CSV_COLUMNS)
+    return line.getvalue()
+
+
+def _csv_cell(value: object) -> str:
+    return "" if value is None else spreadsheet_text(printable(str(value)))
+
+
+def _coco_line(fields: Fields) -> str:
+    """An entry of the JSON list that COCO's test server takes. A failure scores as an empty caption."""
+    entry = {"image_id": fields.get("image_id", _image_id(fields["id"])), "caption": fields.get("caption", "")}
+    return json.dumps(entry | {name: fields[name] for name in ("status", "warnings", "error") if name in fields})
+
+
+def _image_id(name: str) -> int | str:
+    """COCO's own file names become their integer ids."""
+    number = coco_id(name)
+    return name if number is None else number
+
+
+WRITERS = {
+    "text": Writer(_text_line, printable, holds_n_best=True),
+    "jsonl": Writer(_jsonl_line, str, holds_n_best=True),
+    "csv": Writer(_csv_line, _csv_cell, opening=",".join(CSV_COLUMNS) + "\n"),
+    "coco": Writer(_coco_line, lambda name: str(_image_id(name)), opening="[\n", separator=",", closing="]\n"),
+}
+SUFFIXES = {".jsonl": "jsonl", ".csv": "csv", ".json": "coco"} | dict.fromkeys(["", ".txt", ".log", ".out"], "text")
+
+
+def output_format(output: Path | None, asked: str | None) -> str:
+    """The format that --format asks for, or else that of --output's suffix. A file's name must not promise another."""
+    suffix = output.suffix.lower() if output else ""
+    if suffix in WORKBOOKS + DATA_FRAMES:
+        raise InputError(f"--output {output}: {suffix} files are not written; end it in .csv, which spreadsheets open")
+    if asked:
+        return asked
+    if suffix not in SUFFIXES:
+        raise InputError(
+            f"--output {output}: {suffix} is not written; end it in .txt, .jsonl, .csv or .json, or give --format"
+        )
+    return SUFFIXES[suffix]
 
 
 @dataclass(frozen=True)
@@ -94,8 +169,8 @@ def settings_digest(checkpoints: Sequence[Path], decoding: dict[str, Any], layou
 
 
 class OutputLine(NamedTuple):
-    status: str
     line: str
+    fields: Fields  # what `read_line` finds in it
 
 
 def read_rows(path: Path, form: str) -> dict[str, OutputLine]:
@@ -113,7 +188,7 @@ def read_rows(path: Path, form: str) -> dict[str, OutputLine]:
                 fields = read_line(line, form, str(path))
                 if fields["status"] not in STATUSES or not ("caption" in fields or "error" in fields):
                     raise ValueError(line)
-                rows[writer.key(fields["id"])] = OutputLine(fields["status"], line)
+                rows[writer.key(fields["id"])] = OutputLine(line, fields)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} exists and is not our {form} output; delete it or use another --output") from error
     return rows
@@ -138,7 +213,7 @@ class Output:
         """Read what earlier runs wrote, and take out the rows that this one will make again. Nothing is written yet."""
         assert self.path is not None
         self.rows = read_rows(self.path, self.form)
-        if any(row.status != "error" for row in self.rows.values()):
+        if any(row.fields["status"] != "error" for row in self.rows.values()):
             settings = _beside(self.path, "settings")
             if settings.exists() and settings.read_text() not in (self.settings, older_settings):
                 raise InputError(f"{self.path} holds results of another model or other flags; use another --output")
@@ -153,12 +228,13 @@ class Output:
         # An input that a stopped run never reached, and that has been deleted since, has failed.
         for key in sorted(self.origins.keys() - self.rows.keys() - {self.writer.key(name) for name in inputs}):
             if self.origins[key].is_gone:
-                self._set_row({"id": key, "status": "error", "error": f"{key}: deleted before it was captioned"})
+                failure = {"id": key, "status": "error", "error": f"{key}: deleted before it was captioned"}
+                self.rows[key] = self._row_of(failure)
 
     def _take_in(self, name: str, now: Origin | None) -> bool:
         """Settle what becomes of one input's row. True if it is out of date."""
         key = self.writer.key(name)
-        if key in self.rows and self.rows[key].status == "error":
+        if key in self.rows and self.rows[key].fields["status"] == "error":
             del self.rows[key]
         if now is None:  # an input that has been deleted keeps its result
             return False
@@ -170,8 +246,17 @@ class Output:
                 self.unrecorded.add(name)
             return False
 
+        fields = self.rows[key].fields
         if now.lacks_slides_of(earlier):
-            self._keep_other_slides(name, sorted(now.slides.keys() - earlier.slides.keys()))
+            # Part of a case never replaces a result from other slides. If it brings new ones, that result is uncertain.
+            if new_slides := sorted(now.slides.keys() - earlier.slides.keys()):
+                self.refused[name] = (
+                    f"{name}: {self.path} has a result from other slides of this case, which stays, and it lacks "
+                    f"{examples(new_slides)}; give all of the case's slides in one call"
+                )
+                if fields["status"] == "ok":
+                    warnings = [lacks(new_slides), *fields.get("warnings", [])]
+                    self.rows[key] = self._row_of({**fields, "status": "uncertain", "warnings": warnings})
             return False
         if now.is_another_input(earlier):
             raise InputError(
@@ -179,7 +264,6 @@ class Output:
                 "differs; rename one, or use another --output"
             )
 
-        fields = self._read(self.rows[key].line)
         is_of_format_2 = not earlier.slides
         if now.outdates(earlier) or (is_of_format_2 and is_ok_in_spite_of_warnings(fields)):
             del self.rows[key]
@@ -188,19 +272,6 @@ class Output:
         self.origins[key] = replace(now, mpp=earlier.mpp)  # the row stays, at the scale that it was made with
         return False
 
-    def _keep_other_slides(self, name: str, new_slides: list[str]) -> None:
-        """Part of a case never replaces a result from other slides. With `new_slides`, that result is uncertain."""
-        if not new_slides:
-            return
-        self.refused[name] = (
-            f"{name}: {self.path} has a result from other slides of this case, which stays, and it lacks "
-            f"{examples(new_slides)}; give all of the case's slides in one call"
-        )
-        fields = self._read(self.rows[self.writer.key(name)].line)
-        if fields["status"] == "ok":
-            warnings = [lacks(new_slides), *fields.get("warnings", [])]
-            self._set_row({**fields, "status": "uncertain", "warnings": warnings})
-
     def confirm(self, result: Fields) -> None:
         """Hold an unrecorded row against its input's result. Another caption shows that the row is not this input's."""
         key = self.writer.key(result["id"])
@@ -208,20 +279,19 @@ class Output:
             self.refused[result["id"]] = result["error"]
             del self.origins[key]
             return
-        earlier = self._read(self.rows[key].line)
-        if earlier["caption"] != self._read(self.writer.write(result))["caption"]:
+        earlier = self.rows[key].fields
+        now = self._row_of(result)
+        if earlier["caption"] != now.fields["caption"]:
             raise InputError(
                 f"{self.path} has another caption for {result['id']!r}, and no record of what it was made from; "
                 "it may be another slide's or model's, so use another --output"
             )
         if earlier["status"] == "ok" and result["status"] != "ok":
-            self._set_row(result)
+            self.rows[key] = now
 
-    def _read(self, line: str) -> Fields:
-        return read_line(line, self.form, str(self.path))
-
-    def _set_row(self, fields: Fields) -> None:
-        self.rows[self.writer.key(fields["id"])] = OutputLine(fields["status"], self.writer.write(fields))
+    def _row_of(self, fields: Fields) -> OutputLine:
+        line = self.writer.write(fields)
+        return OutputLine(line, read_line(line, self.form, str(self.path)))
 
     def begin(self) -> None:
         if self.path is None:

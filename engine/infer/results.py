@@ -1,24 +1,22 @@
-"""The one result of captioning a slide or a photo, and its line in each of caption.py's formats.
+"""The one result of captioning a slide or a photo, and where it comes from: the model's data, and this code."""
 
-Every format has one line an input, so that a rerun can read them back.
-"""
-
-import csv
-import io
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
+from functools import cache
+from importlib import metadata
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, TypeVar
 
-from plaincap.data.errors import InputError
-from plaincap.data.statements import in_one_line
-from plaincap.data.tables.annotations import coco_id
-from plaincap.data.tables.predictions import CSV_COLUMNS
-from plaincap.data.tables.sheets import DATA_FRAMES, WORKBOOKS
+from plaincap.data.errors import INPUT_ERRORS
 
-from ..console import printable, spreadsheet_text
+from ..files import digest, file_digest
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # The captions of a slide that is declined, and of one for which no statement passes.
 CANNOT_ASSESS = "Cannot assess: this slide is unlike those that the model was trained on."
@@ -106,6 +104,27 @@ class Result:
         return line
 
 
+def attempt(work: Callable[[T], R], item: T) -> R | Exception:
+    """An input that fails gives its error in place of a value, so that the others go on."""
+    try:
+        return work(item)
+    except INPUT_ERRORS as error:
+        return error
+
+
+def around_failures(work: Callable[[list[T]], Iterable[R]], batch: Sequence[T | Exception]) -> list[R | Exception]:
+    """`work` takes together all of a batch that has not failed, and each error keeps its place."""
+    sound = [item for item in batch if not isinstance(item, Exception)]
+    done = iter(work(sound) if sound else [])
+    return [item if isinstance(item, Exception) else next(done) for item in batch]
+
+
+# Provenance
+
+VERSION = "0.3.0"
+SCRIPTS = ("caption", "extract", "score", "train_ptsn", "train_sgmt")
+
+
 def trained_on(about: Mapping[str, object]) -> str:
     text = f"Trained on {about['items']} from {about['data']}. For research only: not a medical device."
     if about["demo"]:
@@ -113,94 +132,44 @@ def trained_on(about: Mapping[str, object]) -> str:
     return text
 
 
-# The formats
+@cache
+def code_version() -> dict[str, Any]:
+    """This code's version and a digest of its source. Also its commit and whether that was edited, where git knows."""
+    root = Path(__file__).resolve().parents[2]  # a clone, or the installed package
+    scripts = root / "scripts" if (root / "scripts").is_dir() else root
+    source = [scripts / f"{name}.py" for name in SCRIPTS]
+    for folder in ("data", "engine", "metrics", "nets"):
+        source += sorted(root.glob(f"{folder}/**/*.py"))
+    code = digest(file.read_bytes().replace(b"\r\n", b"\n") for file in source)
 
-Fields = Mapping[str, Any]  # what Result.to_dict gives
-
-
-class Writer(ABC):
-    opening = ""  # of the file
-    closing = ""
-    separator = ""  # opens every line but the first
-    holds_n_best = True
-
-    def key(self, name: str) -> str:
-        """An id as this format spells it."""
-        return name
-
-    @abstractmethod
-    def write(self, fields: Fields) -> str:
-        """One result as a line."""
-
-
-class TextWriter(Writer):
-    def key(self, name: str) -> str:
-        return printable(name)
-
-    def write(self, fields: Fields) -> str:
-        text = in_one_line(fields.get("caption") or "") or fields.get("error", "")
-        cells = [fields["id"], fields["status"], text, "; ".join(fields.get("warnings", []))]
-        cells += [in_one_line(alternative["caption"]) for alternative in fields.get("n_best", [])[1:]]
-        return "\t".join(printable(cell) for cell in cells).rstrip("\t")
+    commit = None
+    edited = None
+    with suppress(OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        if (root / ".git").exists():
+            commit = _git(root, "rev-parse", "HEAD")
+            edited = bool(_git(root, "status", "--porcelain", "--untracked-files=no"))
+        elif scripts != root:  # pip records the commit of a git URL
+            installed_from = json.loads(metadata.distribution("plaincap").read_text("direct_url.json") or "{}")
+            commit = installed_from.get("vcs_info", {}).get("commit_id")
+    return {"version": VERSION, "commit": commit, "edited": edited, "code": code}
 
 
-class JsonlWriter(Writer):
-    def write(self, fields: Fields) -> str:
-        return json.dumps({name: value for name, value in fields.items() if name != "image_id"})
+def _git(clone: Path, *arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(clone), *arguments]
+    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
 
 
-class CsvWriter(Writer):
-    opening = ",".join(CSV_COLUMNS) + "\n"
-    holds_n_best = False
-
-    def key(self, name: str) -> str:
-        return self._cell(name)
-
-    def write(self, fields: Fields) -> str:
-        flat = {**fields, "warnings": "; ".join(fields.get("warnings", []))}
-        flat |= {name: in_one_line(flat[name]) for name in ("caption", "runner_up") if flat.get(name)}
-        line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(self._cell(flat.get(column)) for column in CSV_COLUMNS)
-        return line.getvalue()
-
-    def _cell(self, value: object) -> str:
-        return "" if value is None else spreadsheet_text(printable(str(value)))
+def provenance(about: Mapping[str, Any], checkpoints: Sequence[Path] = ()) -> dict[str, Any]:
+    """What makes a result today: the code, the model's preset and seed, and its files' SHA-256."""
+    return code_version() | {
+        "preset": about.get("preset"),
+        "seed": about.get("seed"),
+        "date": date.today().isoformat(),
+        "checkpoint": ", ".join(file_digest(path).hex() for path in checkpoints) or None,
+    }
 
 
-class CocoWriter(Writer):
-    """A JSON list for COCO's test server, where COCO's own file names become their integer ids."""
-
-    opening = "[\n"
-    closing = "]\n"
-    separator = ","
-    holds_n_best = False
-
-    def key(self, name: str) -> str:
-        return str(self._image_id(name))
-
-    def write(self, fields: Fields) -> str:
-        image_id = fields.get("image_id", self._image_id(fields["id"]))
-        entry = {"image_id": image_id, "caption": fields.get("caption", "")}  # a failure scores as an empty caption
-        return json.dumps(entry | {name: fields[name] for name in ("status", "warnings", "error") if name in fields})
-
-    def _image_id(self, name: str) -> int | str:
-        number = coco_id(name)
-        return name if number is None else number
-
-
-WRITERS: dict[str, Writer] = {"text": TextWriter(), "jsonl": JsonlWriter(), "csv": CsvWriter(), "coco": CocoWriter()}
-SUFFIXES = {".jsonl": "jsonl", ".csv": "csv", ".json": "coco"} | dict.fromkeys(["", ".txt", ".log", ".out"], "text")
-
-
-def output_format(output: Path | None, asked: str | None) -> str:
-    """The format that --format asks for, or else that of --output's suffix. A file's name must not promise another."""
-    suffix = output.suffix.lower() if output else ""
-    if suffix in WORKBOOKS + DATA_FRAMES:
-        raise InputError(f"--output {output}: {suffix} files are not written; end it in .csv, which spreadsheets open")
-    if asked:
-        return asked
-    if suffix not in SUFFIXES:
-        raise InputError(
-            f"--output {output}: {suffix} is not written; end it in .txt, .jsonl, .csv or .json, or give --format"
-        )
-    return SUFFIXES[suffix]
+def code_in_words(made_by: Mapping[str, Any]) -> str:
+    commit = f"commit {made_by['commit'][:12]}" if made_by["commit"] else "no known commit"
+    state = {True: " with edits", False: " without edits", None: ""}[made_by["edited"]]
+    return f"plaincap {made_by['version']} ({commit}{state}; source {made_by['code']})"

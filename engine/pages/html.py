@@ -16,8 +16,8 @@ from PIL import Image
 from plaincap.data.errors import InputError
 
 from ..console import printable
-from ..files import code_in_words, refuse_unwritable
-from ..infer.results import trained_on
+from ..files import refuse_unwritable
+from ..infer.results import code_in_words, trained_on
 
 INKS = ("#2563a8", "#c2571a", "#2e7d4f", "#8a4fa8")
 STYLE = """

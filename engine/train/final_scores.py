@@ -41,8 +41,8 @@ from plaincap.nets.whole_decoder import WholeSGMT
 
 from ..console import notice, printable
 from ..devices import World
-from ..files import provenance, write_json, write_text
-from ..infer.results import CAPTIONS, Result
+from ..files import write_json, write_text
+from ..infer.results import CAPTIONS, Result, provenance
 from ..infer.uncertainty import judge
 from ..infer.whole import Describer
 from ..pages.html import mosaic, shortened

@@ -29,13 +29,10 @@ from plaincap.nets.checkpoint import Checkpoint, build_model, load_state, names_
 from ..console import notice, say, spreadsheet_text
 from ..devices import World
 from ..files import (
-    code_in_words,
-    code_version,
     content_digest,
     digest,
     locked,
     middle_bytes,
-    provenance,
     read_json,
     remove_partial_files,
     size_of,
@@ -44,7 +41,7 @@ from ..files import (
     write_whole,
 )
 from ..flags import UNUSED, as_flag
-from ..infer.results import CAPTIONS
+from ..infer.results import CAPTIONS, code_in_words, code_version, provenance
 from ..migrate import BEFORE_THE_FLAG, split_of_format_1
 
 Settings = dict[str, dict[str, Any]]  # run.json's three parts, each from a flag's name to its value

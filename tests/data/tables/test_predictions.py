@@ -10,8 +10,7 @@ from data.errors import InputError
 from data.tables.annotations import read_annotations
 from data.tables.predictions import SavedResult, read_line, read_references, read_results
 from data.tables.table import Row
-from engine.infer.output import open_results
-from engine.infer.results import WRITERS, output_format
+from engine.infer.output import WRITERS, open_results, output_format
 
 
 def reference(captions, split=None, aliases=()):
