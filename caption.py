@@ -16,7 +16,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("slides").add_argument
     add("--geojson", type=Path, metavar="DIR", help="also write each slide's regions of evidence here, for QuPath")
     add("--votes", type=COUNT, metavar="K", help="random draws of patches; the commonest caption wins (the model's)")
-    add("--infer-patches", dest="patches", type=COUNT, metavar="N", help="patches in each draw (the model's)")
+    add("--infer-patches", type=COUNT, metavar="N", help="patches in each draw (the model's)")
     add("--pool", type=WHOLE, metavar="N", help="votes share N encoded patches: quicker, but they agree more readily")
     add("--seed", type=SEED, metavar="N", help="seeds the draws, with each slide's id (the training run's)")
     add("--mpp", type=MPP, metavar="X", help="the input's microns per pixel, where the file has none; 0.5 is 20x")
@@ -112,7 +111,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
     if STARTER in checkpoints:  # said first, as its backbone may take a while to download
         notice(STARTER_LIMIT)
     model = open_captioner(checkpoints, world, args.weights)
-    options = replace(Options.of_flags(args), progress=True)
+    options = Options(progress=True, **{name: value for name, value in vars(args).items() if name in Options._fields})
     introduce(model, checkpoints, options, args)
     model.given_of(options)  # a name that the model does not take is refused before anything is written
     inputs = inputs_at(args.paths, model.finder(options, notice), model.SUBJECT == "slides")
@@ -121,8 +120,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
     if args.mpp and are_features and not any(model.scale_of(one, options) for one in sources):
         notice("not used: --mpp, because these features have no coords in microns")
     if args.geojson:
-        slides = [slide.id for one in sources for slide in slides_of(one)]
-        refuse_users_annotations(args.geojson, slides)
+        refuse_users_annotations(args.geojson, [slide.id for one in sources for slide in slides_of(one)])
 
     # Photos that have a sidecar are done, unless a file must show them all.
     sidecars = world.from_first(lambda: missing_sidecars(sources)) if args.sidecars else {}

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -49,21 +50,6 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-class _Autocast(torch.autocast):
-    """Every model runs inside autocast, so it also chooses attention's kernels, and a caller's code keeps its own."""
-
-    kernels: AbstractContextManager[None]
-
-    def __enter__(self) -> Any:
-        self.kernels = without_cudnn_attention()
-        self.kernels.__enter__()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> Any:
-        self.kernels.__exit__(None, None, None)
-        return super().__exit__(*error)
-
-
 def usable_cores() -> int:
     """The cores that a scheduler or a container lets this process use, which may be few of the machine's."""
     cores = os.cpu_count() or 1
@@ -75,9 +61,7 @@ def usable_cores() -> int:
     return cores
 
 
-@cache
-def _shared_pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads)
+_shared_pool = cache(ThreadPoolExecutor)  # one for each number of threads
 
 
 @dataclass(frozen=True)
@@ -119,10 +103,12 @@ class World:
             pack_linears(encoder, dtype)
         return dtype
 
-    def autocast(self) -> torch.autocast:
-        if self.dtype == torch.float32:
-            return _Autocast(self.device.type, enabled=False)
-        return _Autocast(self.device.type, self.dtype)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Every model runs inside this, so it also chooses attention's kernels, and a caller's code keeps its own."""
+        dtype = None if self.dtype == torch.float32 else self.dtype
+        with without_cudnn_attention(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            yield
 
     def send(self, value: Any) -> Any:
         """A tensor goes to the device, without waiting for a GPU; anything else stays as it is."""
@@ -217,9 +203,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
         raise InputError(f"--precision {precision}: choose auto, {', '.join(PRECISIONS)}")
     if device.type != "cuda":
         return torch.float32
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float16
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 @contextmanager
@@ -321,18 +305,12 @@ def _check_kernels(device: torch.device) -> None:
         ) from None
 
 
-def _best_device() -> str:
-    if _has_cuda():
-        return "cuda"
-    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # ranks cannot share Apple's GPU
-    if torch.mps.is_available() and alone:
-        return "mps"
-    return "cpu"
-
-
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        name = _best_device()
+        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # ranks cannot share Apple's GPU
+        name = "mps" if torch.mps.is_available() and alone else "cpu"
+        if _has_cuda():
+            name = "cuda"
     kind, _, number = name.partition(":")
     found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available())}
     if kind not in found or (number and not number.isdecimal()):
@@ -406,7 +384,8 @@ class RankWatcher:
         """Say what Python would say of an uncaught exception, and return the exit code."""
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             return error.code
-        is_echo = _is_from_a_connection(error) and self.broken.wait(BLAME_WAIT)
+        from_a_connection = isinstance(error, RuntimeError) and re.search("gloo|nccl", str(error), re.IGNORECASE)
+        is_echo = from_a_connection and self.broken.wait(BLAME_WAIT)
         if is_echo and not os.environ.get("PLAINCAP_DEBUG"):
             say(ANOTHER_RANK)
         else:
@@ -423,10 +402,6 @@ class RankWatcher:
             time.sleep(GRACE)
             say(ANOTHER_RANK)
             _leave(1)
-
-
-def _is_from_a_connection(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any(library in str(error).lower() for library in ("gloo", "nccl"))
 
 
 def _leave(code: int) -> NoReturn:

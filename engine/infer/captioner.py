@@ -4,13 +4,12 @@ What each model does with an input is in voting.py, whole.py, whole_decoder.py a
 """
 
 import argparse
-import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -32,7 +31,7 @@ from plaincap.data.vocab import END, Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
 from plaincap.nets.encoders import NamedEncoder
 from plaincap.nets.ptsn import PTSN
-from plaincap.nets.sgmt import PatchModel
+from plaincap.nets.sgmt import SGMT, PatchModel
 from plaincap.nets.whole import SlideClassifier
 from plaincap.nets.whole_decoder import WholeSGMT
 
@@ -43,11 +42,8 @@ from ..pages.evidence import photo_section, slide_evidence
 from ..pages.html import Html
 from .photos import PHOTOS_A_SEARCH, photo_result, read_photos
 from .regions import Evidence, annotations_by_slide
-from .results import Result
-from .uncertainty import (
-    Decoded,
-    judge,
-)
+from .results import Alternative, Result
+from .uncertainty import Decoded, judge
 from .voting import SLIDES_A_SEARCH, vote_on_slides
 from .whole import Describer
 from .whole_decoder import decode_slides
@@ -71,8 +67,7 @@ T = TypeVar("T")
 EMPTY_PATH = "the path is empty; name a file or a folder"  # which Path would take for the working folder
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """caption.py's flags, and the keywords of the Python API. None takes the model's own value."""
 
     beam: int | None = None
@@ -99,30 +94,21 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """From a caller's keywords, held to the limits of the flags."""
-        names = [option.name for option in fields(cls)]
         checked = dict(keywords)
         for name, value in keywords.items():
-            if name not in names:
-                raise TypeError(f"there is no option {name!r}; choose from {', '.join(names)}")
+            if name not in cls._fields:
+                raise TypeError(f"there is no option {name!r}; choose from {', '.join(cls._fields)}")
             if name in (*LIMITS, "columns") and value is not None:
                 try:
                     checked[name] = chosen_columns(value) if name == "columns" else LIMITS[name](str(value))
                 except argparse.ArgumentTypeError as error:
                     raise InputError(f"{name}: {error}") from None
-        if checked.get("layout", "auto") not in LAYOUTS:
-            raise InputError(f"layout: {checked['layout']!r} is not one of {', '.join(LAYOUTS)}")
-        if not isinstance(checked.get("given") or {}, Mapping):
+        options = cls(**checked)
+        if options.layout not in LAYOUTS:
+            raise InputError(f"layout: {options.layout!r} is not one of {', '.join(LAYOUTS)}")
+        if not isinstance(options.given or {}, Mapping):
             raise TypeError('given: write it as {"organ": "Kidney"}')
-        return cls(**checked)
-
-    @classmethod
-    def of_flags(cls, args: argparse.Namespace) -> "Options":
-        flags: dict[str, Any] = vars(args) | {"infer_patches": vars(args).get("patches")}
-        return cls(**{option.name: flags[option.name] for option in fields(cls) if option.name in flags})
-
-    def changed(self) -> list[str]:
-        """The names of those that are not at their default."""
-        return [option.name for option in fields(self) if getattr(self, option.name) != option.default]
+        return options._replace(given=options.given or None)
 
 
 class InMemory(NamedTuple):
@@ -145,16 +131,15 @@ Input = Source | InMemory | Unfound  # one slide or photo
 def distinct(inputs: Iterable[Input]) -> list[Input]:
     """Each input once, for an output in which an id must mean one thing."""
     sources: dict[str, Source] = {}
-    kept = []
+    kept: list[Input] = []
     for one in inputs:
-        if isinstance(one, Source):
-            earlier = sources.get(one.id)
-            if earlier == one:
-                continue
-            if earlier is not None:
-                raise InputError(same_id(earlier, one))
+        if not isinstance(one, Source):
+            kept.append(one)
+        elif one.id not in sources:
             sources[one.id] = one
-        kept.append(one)
+            kept.append(one)
+        elif sources[one.id] != one:
+            raise InputError(same_id(sources[one.id], one))
     return kept
 
 
@@ -171,7 +156,7 @@ class Captioner(ABC):
     """What `plaincap.load` returns. caption.py uses one too."""
 
     SUBJECT: str  # "slides" or "photos"
-    OPTIONS: tuple[str, ...] = ("beam", "n_best", "batch", "progress")  # the fields of Options that apply
+    DECODING: dict[str, str]  # each of a checkpoint's decoding settings, with the option that replaces it
 
     def __init__(self, checkpoints: Sequence[Checkpoint], world: World, weights: str | None = None) -> None:
         self.checkpoints = list(checkpoints)  # several form an ensemble
@@ -249,19 +234,24 @@ class Captioner(ABC):
 
     def unused(self, options: Options) -> list[str]:
         """The options that were given, and that this model has no use for."""
-        return [name for name in options.changed() if name not in self.OPTIONS]
+        usable = ["n_best", "batch", "progress", *self.own_options()]
+        given = [
+            name for name, default in Options._field_defaults.items() if getattr(options, name) not in (default, None)
+        ]
+        return [name for name in given if name not in usable]
+
+    def decoding(self, options: Options) -> dict[str, Any]:
+        """The checkpoint's decoding settings, with the options in place of its own."""
+        given = {name: getattr(options, option) for name, option in self.DECODING.items()}
+        return self.checkpoint.decoding | {name: value for name, value in given.items() if value is not None}
+
+    @abstractmethod
+    def own_options(self) -> list[str]:
+        """Those that apply to this model and not to all."""
 
     @abstractmethod
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
         """`notice` hears what it leaves out."""
-
-    @abstractmethod
-    def name_of(self, file: str) -> str:
-        """The id of an input that is this one file."""
-
-    @abstractmethod
-    def decoding(self, options: Options) -> dict[str, Any]:
-        """The checkpoint's decoding settings, with the options in place of its own."""
 
     @abstractmethod
     def outcomes(
@@ -296,10 +286,11 @@ class Captioner(ABC):
         return sources[0]
 
     def _in_memory(self, item: Any, place: int) -> InMemory:
-        # A picture that PIL opened goes by its file's name, as it would in caption.py. Others go by their place.
-        file = getattr(item, "filename", None) if isinstance(item, Image.Image) else None
-        name = self.name_of(os.path.basename(os.fsdecode(file))) if file else str(place)
-        return InMemory(name, item)
+        """A picture that PIL opened goes by its file's name, as it would in caption.py. Others go by their place."""
+        if not isinstance(item, Image.Image) or not (file := getattr(item, "filename", None)):
+            return InMemory(str(place), item)
+        name = os.path.basename(os.fsdecode(file))
+        return InMemory(slide_name(name) if self.SUBJECT == "slides" else name, item)
 
     def _results(self, inputs: Iterable[Input], options: Options) -> Iterator[Result]:
         outcomes = self.outcomes(inputs, options)
@@ -343,18 +334,14 @@ def inputs_in(contents: Contents, path: Path) -> list[Input]:
 def inputs_at(paths: Sequence[Path], find: Finder, are_slides: bool) -> list[Input]:
     """For a script: what its paths hold. It says how slides were read."""
     paths = list(dict.fromkeys(paths))
-    found = find(paths)
-    read_as = {str(path): contents.sources for path, contents in zip(paths, found, strict=True)}
+    found = dict(zip(paths, find(paths), strict=True))
+    read_as = {str(path): contents.sources for path, contents in found.items()}
     if len(paths) > DESCRIBED_PATHS:
-        read_as = {f"{len(paths):,} paths": [source for contents in found for source in contents.sources]}
+        read_as = {f"{len(paths):,} paths": [source for sources in read_as.values() for source in sources]}
     for name, sources in read_as.items():
         if sources and are_slides:
             notice(f"read {name} as {reading_of(sources, name)}")
-
-    inputs = []
-    for path, contents in zip(paths, found, strict=True):
-        inputs += inputs_in(contents, path)
-    return distinct(inputs)
+    return distinct(one for path, contents in found.items() for one in inputs_in(contents, path))
 
 
 class _Described(NamedTuple):
@@ -363,7 +350,7 @@ class _Described(NamedTuple):
     result: Result
     bag: Bag | None = None
     evidence: Sequence[Evidence] = ()
-    votes: Sequence[tuple[str, float]] = ()  # each caption with its share
+    votes: Sequence[Alternative] = ()  # each caption with its share
 
 
 def attach_encoder(model: PatchModel, encoder: NamedEncoder, world: World, weights: str | None = None) -> None:
@@ -376,18 +363,7 @@ def attach_encoder(model: PatchModel, encoder: NamedEncoder, world: World, weigh
 
 class SlideCaptioner(Captioner):
     SUBJECT = "slides"
-    OPTIONS = (
-        *Captioner.OPTIONS,
-        "votes",
-        "infer_patches",
-        "pool",
-        "seed",
-        "mpp",
-        "layout",
-        "cases",
-        "given",
-        "columns",
-    )
+    DECODING = {"patches": "infer_patches"} | {name: name for name in ("votes", "pool", "beam", "seed", "n_best")}
 
     @property
     def model(self) -> SlideModel:
@@ -407,18 +383,19 @@ class SlideCaptioner(Captioner):
         cases = os.path.expanduser(options.cases) if options.cases else None
         return SlideFinder(options.layout, size, bool(self.model.config.features), cases, notice, options.columns).find
 
-    def name_of(self, file: str) -> str:
-        return slide_name(file)
-
-    def unused(self, options: Options) -> list[str]:
-        names = super().unused(options)
-        if isinstance(self.model, WholeSGMT):
-            names += [name for name in options.changed() if name in ("votes", "pool")]
-        if isinstance(self.model, SlideClassifier):
-            names += [name for name in options.changed() if name in ("votes", "pool", "beam", "infer_patches")]
-        if options.given and not self._given_columns:
+    def own_options(self) -> list[str]:
+        names = ["seed", "mpp", "layout", "cases", "columns"]
+        if isinstance(self.model, SGMT):
+            names += ["beam", "infer_patches"]
+        if self._votes:
+            names += ["votes", "pool"]
+        if self._given_columns:
             names.append("given")
         return names
+
+    @property
+    def _votes(self) -> bool:
+        return not isinstance(self.model, WholeSGMT | SlideClassifier)
 
     @property
     def _given_columns(self) -> list[str]:
@@ -430,17 +407,6 @@ class SlideCaptioner(Captioner):
         table = Path(options.cases).expanduser() if options.cases and options.cases != NO_CASES else None
         given = Given(self._given_columns, options.given or {}, table, options.columns)
         return lambda one: given.of(one.id, [own.id for own in slides_of(one)] if isinstance(one, Source) else [one.id])
-
-    def decoding(self, options: Options) -> dict[str, Any]:
-        given = {
-            "patches": options.infer_patches,
-            "votes": options.votes,
-            "pool": options.pool,
-            "beam": options.beam,
-            "seed": options.seed,
-            "n_best": options.n_best,
-        }
-        return self.checkpoint.decoding | {name: value for name, value in given.items() if value is not None}
 
     def scale_of(self, source: Source, options: Options) -> float | None:
         if source.kind == "patches":
@@ -472,7 +438,7 @@ class SlideCaptioner(Captioner):
                 if isinstance(one, Unfound):
                     raise InputError(one.why)
                 bag = self._bag(one, options)
-                result, evidence = describe(bag, given_of(one), options.n_best or 0, options.progress)
+                result, evidence = describe(bag, given_of(one), options.progress)
             except INPUT_ERRORS as error:
                 yield _Described(Result.failure(one.id, error))
             else:
@@ -481,11 +447,10 @@ class SlideCaptioner(Captioner):
     def _decoded(self, checkpoint: Checkpoint, inputs: Iterable[Input], options: Options) -> Iterator[_Described]:
         # A CPU gains little from a batch, and without one each result comes as soon as it is made.
         batch = options.batch or (SLIDES_A_SEARCH if self.world.device.type == "cuda" else 1)
-        has_votes = not isinstance(self.model, WholeSGMT)
 
         def read(inputs: Iterator[Input]) -> Iterator[Decoded | Exception]:
             bags = (self._bag(one, options) for one in inputs)
-            if has_votes:
+            if self._votes:
                 return vote_on_slides(checkpoint, bags, self.world, batch, attention=True)
             return decode_slides(checkpoint, bags, self.world, batch, options.progress)
 
@@ -493,11 +458,8 @@ class SlideCaptioner(Captioner):
             if isinstance(slide, Exception):
                 yield _Described(Result.failure(name, slide))
                 continue
-            result = judge(checkpoint, slide)
-            if result.status != "error":
-                result = replace(result, n_best=slide.alternatives[: options.n_best or 0])
-            votes = [(one["caption"], one["score"]) for one in slide.alternatives] if has_votes else []
-            yield _Described(result, slide.bag, slide.evidence, votes)
+            votes = slide.alternatives if self._votes else []
+            yield _Described(judge(checkpoint, slide), slide.bag, slide.evidence, votes)
 
     def _bag(self, one: Input, options: Options) -> Bag:
         """A model of features fetches their encoder when it first meets pixels, so that features need no download."""
@@ -524,32 +486,18 @@ class SlideCaptioner(Captioner):
             return Refused(one.id, str(error))
 
 
-class Framing(NamedTuple):
-    """How a model wants its photos cut; see data.images.read_photo."""
-
-    size: int
-    crop: str
-
-
 class PhotoCaptioner(Captioner):
     SUBJECT = "photos"
-    OPTIONS = (*Captioner.OPTIONS, "word_bonus", "graphs")
+    DECODING = {name: name for name in ("beam", "word_bonus", "n_best")}
 
     def finder(self, options: Options, notice: Callable[[str], None]) -> Finder:
         return partial(find_photos, notice=notice)
 
-    def name_of(self, file: str) -> str:
-        return file
-
-    def unused(self, options: Options) -> list[str]:
-        names = super().unused(options)
-        if options.graphs and self.world.device.type != "cuda":
-            names.append("graphs")
-        return names
+    def own_options(self) -> list[str]:
+        return ["beam", "word_bonus", "graphs"] if self.world.device.type == "cuda" else ["beam", "word_bonus"]
 
     def decoding(self, options: Options) -> dict[str, Any]:
-        given = {"beam": options.beam, "word_bonus": options.word_bonus, "n_best": options.n_best}
-        decoding = self.checkpoint.decoding | {name: value for name, value in given.items() if value is not None}
+        decoding = super().decoding(options)
 
         # The search must keep at least as many captions as are asked for.
         if options.n_best and options.n_best > decoding["beam"]:
@@ -580,11 +528,8 @@ class PhotoCaptioner(Captioner):
             if isinstance(reading, Exception):
                 yield Outcome(Result.failure(name, reading))
                 continue
-            if math.isnan(reading.confidence) or not reading.features.isfinite().all():
-                yield Outcome(Result.failure(name, f"{name}: the model overflowed; use --precision fp32"))
-                continue
             result = photo_result(self.checkpoints, name, reading, options.n_best)
-            if reading.attention is None:
+            if reading.attention is None or result.status == "error":
                 yield Outcome(result)
                 continue
             words = [vocab.decode([token]).rstrip(".").lower() for token in reading.tokens if token > END]
@@ -594,11 +539,11 @@ class PhotoCaptioner(Captioner):
         """For each model. Those that frame a photo alike share one decoding of it."""
         if isinstance(one, Unfound):
             raise InputError(one.why)
-        framings = [Framing(c.preprocessing["size"], c.preprocessing["crop"]) for c in self.checkpoints]
-        pixels = {}
-        for framing in set(framings):
+
+        @cache
+        def framed(size: int, crop: str) -> np.ndarray:
             if isinstance(one, InMemory):
-                pixels[framing] = memory_photo(one.value, framing.size, framing.crop, one.id)
-            else:
-                pixels[framing] = read_photo(one.files[0], framing.size, framing.crop)
-        return [pixels[framing] for framing in framings]
+                return memory_photo(one.value, size, crop, one.id)
+            return read_photo(one.files[0], size, crop)
+
+        return [framed(own.preprocessing["size"], own.preprocessing["crop"]) for own in self.checkpoints]

@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.errors import INPUT_ERRORS
 from plaincap.data.vocab import END, Vocab
 from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.ptsn import PTSN, Ensemble, Searched
 
 from ..devices import World
-from .results import Alternative, Result
+from .results import Alternative, Result, around_failures, attempt
 from .uncertainty import Uncertainty, faults_of, with_status
 
 T = TypeVar("T")
@@ -65,15 +64,6 @@ def read_photos(
         ensemble = Ensemble(models, beam, word_bonus)
     replayed = Replayed(lambda inputs: _joined(ensemble.search(inputs)))
 
-    def read_group(chosen: list[T]) -> list[list[np.ndarray] | Exception]:
-        group: list[list[np.ndarray] | Exception] = []
-        for photo in chosen:
-            try:
-                group.append(read(photo))
-            except INPUT_ERRORS as error:
-                group.append(error)
-        return group
-
     def search(readable: list[list[np.ndarray]]) -> Iterator[PhotoReading]:
         stacks = [np.stack([photo[model] for photo in readable]) for model in range(len(models))]
         inputs = [world.send(torch.from_numpy(stack)) for stack in stacks]
@@ -92,12 +82,10 @@ def read_photos(
             maps = None if found.attention is None else found.attention[i].numpy()
             yield PhotoReading(beams, _confidence(beams[0], word_bonus), features[i : i + 1], photo[0], maps)
 
-    # Hand the photos back in their order, the failed ones among them.
     remaining = iter(photos)
-    for group in world.ahead(read_group, iter(lambda: list(islice(remaining, batch)), [])):
-        readings = search([photo for photo in group if not isinstance(photo, Exception)])
-        for photo in group:
-            yield photo if isinstance(photo, Exception) else next(readings)
+    groups = iter(lambda: list(islice(remaining, batch)), [])
+    for group in world.ahead(lambda chosen: [attempt(read, photo) for photo in chosen], groups):
+        yield from around_failures(search, group)
 
 
 def _joined(found: Searched) -> Tensor:
@@ -121,6 +109,8 @@ def photo_result(
     checkpoints: Sequence[Checkpoint], name: str, reading: PhotoReading, n_best: int | None = None
 ) -> Result:
     """The caption, with every reason against it. An ensemble goes by its first model's limits."""
+    if math.isnan(reading.confidence) or not reading.features.isfinite().all():
+        return Result.failure(name, f"{name}: the model overflowed; use --precision fp32")
     first = checkpoints[0]
     vocab = Vocab(**first.vocabulary)
     caption = vocab.decode(reading.tokens)

@@ -7,6 +7,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from plaincap.data.tables.cells import examples
 from plaincap.nets.whole import CONFIDENT
 
 from ..files import refuse_unwritable
-from .results import Rival, TopPatch
+from .results import TopPatch
 
 # A region is a diagnosis's strongest patches: this share of the slide's, and at most so many.
 REGION_SHARE = 0.01
@@ -143,36 +144,17 @@ def top_patches(evidence: Evidence, bag: Bag) -> list[TopPatch]:
         if isinstance(bag, CaseBag):
             slide, number = bag.slide_of(patch)
             entry["slide"] = slide.id
-        file = bag.file_of(patch)
-        if file is not None:
+        if file := bag.file_of(patch):
             entry["file"] = file
 
         if slide.id not in grids:
-            grids[slide.id] = _grid_of(slide)
-        grid = grids[slide.id]
-        if grid is not None:
+            grids[slide.id] = None
+            with suppress(*INPUT_ERRORS):  # damaged coordinates cost the places, not the caption
+                grids[slide.id] = slide.grid()
+        if grid := grids[slide.id]:
             entry["x"], entry["y"] = grid.places[number].tolist()
         top.append(entry)
     return top
-
-
-def _grid_of(slide: Bag) -> Grid | None:
-    try:
-        return slide.grid()
-    except INPUT_ERRORS:  # damaged coordinates cost the places, not the caption
-        return None
-
-
-def rivals_among(evidence: Sequence[Evidence], bag: Bag) -> tuple[list[Rival], list[str]]:
-    """The rivals as a result lists them, and a warning for each."""
-    rivals = []
-    warnings = []
-    for one in evidence:
-        if one.is_rival:
-            top = top_patches(one, bag)
-            rivals.append(Rival(finding=one.name, score=round(one.support, 4), top_patches=top))
-            warnings.append(rival_warning(one, top))
-    return rivals, warnings
 
 
 def rival_warning(rival: Evidence, top: Sequence[TopPatch]) -> str:
@@ -229,12 +211,7 @@ def _collection(features: list[dict[str, Any]]) -> str:
 
 def annotations_by_slide(evidence: Sequence[Evidence], bag: Bag) -> dict[str, str]:
     """`annotations` for a slide, or for each slide of a case, where the patches' places are known."""
-    by_name = {}
-    for slide, own in by_slide(evidence, bag):
-        grid = slide.grid()
-        if grid:
-            by_name[slide.id] = annotations(own, grid)
-    return by_name
+    return {slide.id: annotations(own, grid) for slide, own in by_slide(evidence, bag) if (grid := slide.grid())}
 
 
 def annotations(evidence: Sequence[Evidence], grid: Grid) -> str:
@@ -243,9 +220,8 @@ def annotations(evidence: Sequence[Evidence], grid: Grid) -> str:
     for one in evidence:
         # QuPath counts from the corner of the scanned area, which some formats set inside a larger canvas.
         places = grid.places[one.patches[: one.marked]] - grid.origin
-        corners = [(x, y) for x, y in places.tolist()]
-        score_at = dict(zip(corners, one.scores[: one.marked].tolist(), strict=True))
-        for region in regions(corners, grid.span):
+        score_at = {(x, y): score for (x, y), score in zip(places.tolist(), one.scores.tolist(), strict=False)}
+        for region in regions(score_at, grid.span):
             properties = {
                 "objectType": "annotation",
                 "name": "rival" if one.is_rival else "stated",

@@ -20,8 +20,8 @@ from plaincap.nets.checkpoint import Checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.sgmt import SGMT
 
-from .regions import Evidence, rivals_among, top_patches
-from .results import REPORTS, Alternative, Result
+from .regions import Evidence, rival_warning, top_patches
+from .results import REPORTS, Alternative, Result, Rival
 
 COMPONENTS = 256  # the most principal directions with a variance of their own; the others share one
 PATCHES_PER_COMPONENT = 10  # with fewer, a direction's variance is too noisy to keep
@@ -166,36 +166,53 @@ def judge(checkpoint: Checkpoint, slide: Decoded) -> Result:
         reasons += contradiction(checkpoint, slide.caption, subtype)
         reasons += uncertainty.too_low(confidence)
 
-    # if it is broken, or has details that no slide shows,
+    # or if it is broken, or has details that no slide shows.
     reasons += faults_of(slide.caption, slide.tokens, checkpoint.model.config.length)
-    reasons += unseen_details(checkpoint, slide.caption)
+    if checkpoint.about.get("text") == REPORTS:
+        reasons.append(INVENTED_DETAILS)
+    if looks_like_an_identifier(slide.caption):
+        reasons.append(IDENTIFIER)
     reasons += slide.reasons
-
-    # if part of the slide or its case was not read, or not as it is,
-    reasons += unread_tissue(slide.coverage)
-    reasons += slide.bag.warnings()
-
-    # or if a region or several votes speak for another diagnosis.
-    rivals, rival_warnings = rivals_among(slide.evidence, slide.bag)
-    reasons += rival_warnings
 
     result = Result(
         id=slide.bag.id,
         status="uncertain",
         caption=slide.caption,
         subtype=subtype,
-        subtype_probability=max(probabilities.values()) if probabilities else None,
         agreement=round(slide.agreement, 4),
         confidence=round(confidence, 4),
         runner_up=slide.runner_up,
-        patches_total=slide.coverage.total,
-        patches_used=len(slide.coverage.used),
         probabilities=probabilities,
-        top_patches=top_patches(slide.evidence[0], slide.bag),
-        rivals=rivals,
+        n_best=slide.alternatives[: checkpoint.decoding.get("n_best", 0)],
         assessable=True,
     )
-    return with_status(result, reasons, notes=[*unreadable_files(slide.coverage), *slide.bag.notes()])
+    return with_evidence(result, reasons, slide.bag, slide.coverage, slide.evidence)
+
+
+def with_evidence(
+    result: Result, reasons: list[str], bag: Bag, coverage: Coverage, evidence: Sequence[Evidence]
+) -> Result:
+    """Finish the result of any slide model, which has its own `reasons` against the caption."""
+    # The caption is also uncertain if part of the slide or its case was not read, or not as it is,
+    reasons = [*reasons, *unread_tissue(coverage), *bag.warnings()]
+
+    # or if a region or several votes speak for another diagnosis.
+    rivals = []
+    for one in evidence:
+        if one.is_rival:
+            top = top_patches(one, bag)
+            rivals.append(Rival(finding=one.name, score=round(one.support, 4), top_patches=top))
+            reasons.append(rival_warning(one, top))
+
+    result = replace(
+        result,
+        subtype_probability=max(result.probabilities.values()) if result.probabilities else None,
+        patches_total=coverage.total,
+        patches_used=len(coverage.used),
+        top_patches=top_patches(evidence[0], bag) if evidence else [],
+        rivals=rivals,
+    )
+    return with_status(result, reasons, notes=[*unreadable_files(coverage), *bag.notes()])
 
 
 def with_status(result: Result, reasons: Sequence[str], notes: Sequence[str] = ()) -> Result:
@@ -235,16 +252,6 @@ def faults_of(caption: str, tokens: Sequence[int], length: int) -> list[str]:
     if sum(token > END for token in tokens) >= length:
         faults.append("the caption was cut off at the length limit")
     return faults
-
-
-def unseen_details(checkpoint: Checkpoint, caption: str) -> list[str]:
-    """Reasons to think that a slide's caption states what no slide shows."""
-    found = []
-    if checkpoint.about.get("text") == REPORTS:
-        found.append(INVENTED_DETAILS)
-    if looks_like_an_identifier(caption):
-        found.append(IDENTIFIER)
-    return found
 
 
 def unread_tissue(coverage: Coverage) -> list[str]:

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.errors import INPUT_ERRORS
 from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.vocab import Vocab
 from plaincap.metrics.diagnosis import Rule, stated
@@ -25,7 +24,7 @@ from plaincap.nets.sgmt import SGMT, PatchModel, vote
 
 from ..devices import World
 from .regions import TOP_PATCHES, Evidence
-from .results import Alternative
+from .results import Alternative, around_failures, attempt
 from .uncertainty import Coverage, Decoded, overflow, trusted_rule
 
 RIVAL_VOTES = 2  # a diagnosis is a rival with at least this many votes,
@@ -75,16 +74,16 @@ def vote_on_slides(
     decoding = checkpoint.decoding
     plan = Plan(decoding["patches"], decoding["votes"], checkpoint.preprocessing["views"], decoding["pool"])
 
-    slides = encode_slides(model, bags, plan, decoding["seed"], world)
-    while group := list(islice(slides, batch)):
-        readable = [slide for slide in group if isinstance(slide, Encoded)]
+    def decode(readable: list[Encoded]) -> list[Decoded | Exception]:
         features = [slide.features for slide in readable]
         draws = [torch.from_numpy(slide.drawn.draws) for slide in readable]
         with world.autocast():
-            ballots = hold_votes(model, features, draws, decoding["beam"], attention, length) if readable else []
+            ballots = hold_votes(model, features, draws, decoding["beam"], attention, length)
+        return [_decoded(checkpoint, *pair) for pair in zip(readable, ballots, strict=True)]
 
-        for slide in group:
-            yield slide if isinstance(slide, Exception) else _decoded(checkpoint, slide, ballots.pop(0))
+    slides = encode_slides(model, bags, plan, decoding["seed"], world)
+    while group := list(islice(slides, batch)):
+        yield from around_failures(decode, group)
 
 
 def encode_slides(
@@ -92,13 +91,10 @@ def encode_slides(
 ) -> Iterator[Encoded | Exception]:
     """Each slide's drawn patches through the backbone."""
 
-    def read(bag: Bag) -> tuple[Bag, Sample | Exception]:
-        try:
-            return bag, sample(bag, plan, seed, mapper=world.spread)
-        except INPUT_ERRORS as error:
-            return bag, error
+    def draw(bag: Bag) -> Sample:
+        return sample(bag, plan, seed, mapper=world.spread)
 
-    for bag, drawn in world.ahead(read, bags, at_most=SLIDES_AHEAD):
+    for bag, drawn in world.ahead(lambda bag: (bag, attempt(draw, bag)), bags, at_most=SLIDES_AHEAD):
         if isinstance(drawn, Exception):
             yield drawn
             continue
@@ -119,8 +115,7 @@ def stack_draws(draws: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     rows = []
     first_input = 0
     for slide_draws, count in zip(draws, counts, strict=True):
-        padding = longest - slide_draws.size(1)
-        rows.append(F.pad(slide_draws + first_input, (0, padding), value=-1))
+        rows.append(F.pad(slide_draws + first_input, (0, longest - slide_draws.size(1)), value=-1))
         first_input += count
     return torch.cat(rows)
 
@@ -189,8 +184,8 @@ def _decoded(checkpoint: Checkpoint, slide: Encoded, ballot: Ballot) -> Decoded 
         return overflow(slide.bag)
 
     vocab = Vocab(**checkpoint.vocabulary)
-    captions = [vocab.decode(tokens) for tokens, _ in ballot.captions]
-    shares = [round(share, 4) for _, share in ballot.captions]
+    listed = [Alternative(caption=vocab.decode(tokens), score=round(share, 4)) for tokens, share in ballot.captions]
+    captions = [one["caption"] for one in listed]
     drawn = slide.drawn
     return Decoded(
         bag=slide.bag,
@@ -201,7 +196,7 @@ def _decoded(checkpoint: Checkpoint, slide: Encoded, ballot: Ballot) -> Decoded 
         likelihood=ballot.likelihood,
         logits=ballot.logits,
         evidence=_evidence(trusted_rule(checkpoint), drawn, ballot, captions),
-        alternatives=[Alternative(caption=text, score=share) for text, share in zip(captions, shares, strict=True)],
+        alternatives=listed,
         runner_up=captions[1] if len(captions) > 1 else None,
         agreement=ballot.captions[0].share,
     )

@@ -4,7 +4,7 @@ chunks of patches -> backbone -> each patch's logits -> the slide's probabilitie
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,18 +22,9 @@ from plaincap.nets.whole import Patches, SlideClassifier, SlideLogits
 
 from ..console import Progress
 from ..devices import World
-from .regions import Evidence, patch_odds, rival_odds, rivals_among, rivals_of, scored, top_patches
+from .regions import Evidence, patch_odds, rival_odds, rivals_of, scored
 from .results import CANNOT_ASSESS, NO_STATEMENT, Alternative, Result, Stated
-from .uncertainty import (
-    NOT_CALIBRATED,
-    Coverage,
-    Uncertainty,
-    overflow,
-    refuse_blank,
-    unread_tissue,
-    unreadable_files,
-    with_status,
-)
+from .uncertainty import NOT_CALIBRATED, Coverage, Uncertainty, overflow, refuse_blank, with_evidence
 
 
 class Classified(NamedTuple):
@@ -104,18 +95,15 @@ class Describer:
         self.world = world
         self.model = checkpoint.model
         self.catalogue = Catalogue.of(checkpoint.catalogue)
-        self.uncertainty = (
-            Uncertainty(**checkpoint.doubt) if checkpoint.doubt else None
-        )  # a run saves its weights first
+        # A run saves its weights before it calibrates.
+        self.uncertainty = Uncertainty(**checkpoint.doubt) if checkpoint.doubt else None
 
         # What each class is called: a subtype, or a statement. "None of them" has no name.
         self.names = dict(enumerate(checkpoint.subtypes))
         for first, head in self.catalogue.numbered():
             self.names |= {number: statement.text for number, statement in enumerate(head.statements, first)}
 
-    def __call__(
-        self, bag: Bag, known: Mapping[str, str], n_best: int = 0, progress: bool = False
-    ) -> tuple[Result, list[Evidence]]:
+    def __call__(self, bag: Bag, known: Mapping[str, str], progress: bool = False) -> tuple[Result, list[Evidence]]:
         """The result, with the evidence for its diagnosis and statements and then for any rivals.
 
         `known` has the slide's values in the columns of --given. A slide that cannot be captioned raises.
@@ -129,41 +117,27 @@ class Describer:
         refuse_blank(bag, slide.coverage)
 
         # The diagnoses, likeliest first. Each has a caption of its own.
-        logits = self.model.mixed(self.model.parts(slide.scored)) / (
-            self.uncertainty.temperature if self.uncertainty else 1
-        )
+        temperature = self.uncertainty.temperature if self.uncertainty else 1
+        logits = self.model.mixed(self.model.parts(slide.scored)) / temperature
         probabilities = probabilities_of(self.model, logits, allowed)
         diagnoses = sorted(possible(self.model.spans[0], allowed), key=lambda number: -probabilities[number])
         best = diagnoses[0]
         caption = self.catalogue.caption(best, probabilities, allowed)
 
         by_subtype = {name: round(probabilities[number], 4) for number, name in enumerate(self.checkpoint.subtypes)}
-        subtype = self.names.get(best)
         result = Result(
-            id=bag.id,
-            status="uncertain",
-            caption=caption.text or NO_STATEMENT,
-            subtype=subtype,
-            subtype_probability=by_subtype[subtype] if subtype else None,
-            agreement=1.0,
-            confidence=round(caption.confidence, 4),
-            patches_total=slide.coverage.total,
-            patches_used=len(slide.coverage.used),
-            probabilities=by_subtype or None,
-            assessable=True,
+            bag.id, "uncertain", subtype=self.names.get(best), agreement=1.0, probabilities=by_subtype or None
         )
-        unread = [*unread_tissue(slide.coverage), *bag.warnings()]
-        notes = [*unreadable_files(slide.coverage), *bag.notes()]
+        n_best = self.checkpoint.decoding.get("n_best", 0)
 
         # A slide that is unlike the training data is declined: no word of its result's text names a diagnosis.
-        unfamiliar = self.uncertainty.unfamiliar(self.uncertainty.distance(slide.sample)) if self.uncertainty else []
-        if unfamiliar:
-            listed = [Alternative(caption=CANNOT_ASSESS, score=0.0)] if n_best else []
-            declined = replace(result, caption=CANNOT_ASSESS, confidence=0.0, assessable=False, n_best=listed)
-            return with_status(declined, [*unfamiliar, *unread], notes), []
+        if self.uncertainty and (unfamiliar := self.uncertainty.unfamiliar(self.uncertainty.distance(slide.sample))):
+            listed = [Alternative(caption=CANNOT_ASSESS, score=0.0)]
+            result = replace(result, caption=CANNOT_ASSESS, confidence=0.0, assessable=False, n_best=listed[:n_best])
+            return with_evidence(result, unfamiliar, bag, slide.coverage, []), []
 
         evidence = self._evidence(slide, best, caption, allowed)
-        rivals, rival_warnings = rivals_among(evidence, bag)
+        rivals = [one.name for one in evidence if one.is_rival]
 
         # The captions that the other diagnoses would have. The runner-up is the strongest rival's.
         listed = [Alternative(caption=caption.text or NO_STATEMENT, score=round(probabilities[best], 4))]
@@ -171,19 +145,20 @@ class Describer:
         for other in diagnoses[1:]:
             if text := self.catalogue.caption(other, probabilities, allowed).text:
                 listed.append(Alternative(caption=text, score=round(probabilities[other], 4)))
-                if rivals and rivals[0]["finding"] == self.names[other]:
+                if rivals and rivals[0] == self.names[other]:
                     runner_up = text
 
         result = replace(
             result,
+            caption=caption.text or NO_STATEMENT,
+            confidence=round(caption.confidence, 4),
+            assessable=True,
             statements=[_as_stated(claim) for claim in caption.claims],
             runner_up=runner_up,
-            rivals=rivals,
-            top_patches=top_patches(evidence[0], bag) if evidence else [],
             n_best=listed[:n_best],
         )
-        reasons = [*self._reasons(caption, probabilities[best]), *unread, *rival_warnings]
-        return with_status(result, reasons, notes), evidence
+        reasons = self._reasons(caption, probabilities[best])
+        return with_evidence(result, reasons, bag, slide.coverage, evidence), evidence
 
     def _reasons(self, caption: Caption, diagnosis_probability: float) -> list[str]:
         """Why the caption may not be true as a whole."""
@@ -227,7 +202,7 @@ def _as_stated(claim: Claim) -> Stated:
     )
 
 
-def odds_against(model: SlideClassifier, slide: SlideLogits, classes: Sequence[int], stated: int) -> Tensor:
+def odds_against(model: SlideClassifier, slide: SlideLogits, classes: list[int], stated: int) -> Tensor:
     """[patches, classes]: the `rival_odds` of one head's classes, of which one is stated."""
-    logits = slide.logits[:, list(classes)] * model.sharpness[list(classes)]
+    logits = slide.logits[:, classes] * model.sharpness[classes]
     return rival_odds(patch_odds(logits), classes.index(stated))

@@ -5,6 +5,7 @@ chunks of patches -> backbone -> scorer -> encoder and search over the patches t
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.errors import INPUT_ERRORS
 from plaincap.data.sampling import Stream
 from plaincap.data.statements import as_sentence
 from plaincap.data.vocab import Vocab
@@ -23,7 +23,7 @@ from plaincap.nets.whole_decoder import ScoredSlide, WholeSGMT
 from ..devices import World
 from ..migrate import corrected_captions
 from .regions import patch_odds, rival_odds, rivals_of, scored
-from .results import Alternative
+from .results import Alternative, around_failures, attempt
 from .uncertainty import Coverage, Decoded, overflow, trusted_rule
 from .voting import SLIDES_A_SEARCH
 from .whole import coverage_of, patches_of
@@ -66,20 +66,12 @@ def decode_slides(
 
     A slide that cannot be read gives its error, in its place. A `length` cuts the captions short, to save time.
     """
-
-    def attempt(bag: Bag) -> Surveyed | Exception:
-        try:
-            return survey(checkpoint, bag, world, progress)
-        except INPUT_ERRORS as error:
-            return error
-
-    slides = map(attempt, bags)
+    read = partial(survey, checkpoint, world=world, progress=progress)
+    slides = (attempt(read, bag) for bag in bags)
     while group := list(islice(slides, batch)):
-        readable = [slide for slide in group if isinstance(slide, Surveyed)]
         with torch.no_grad(), world.autocast():
-            decoded = _decode(checkpoint, readable, length) if readable else []
-        for slide in group:
-            yield slide if isinstance(slide, Exception) else decoded.pop(0)
+            decoded = around_failures(partial(_decode, checkpoint, length=length), group)
+        yield from decoded
 
 
 def _decode(checkpoint: Checkpoint, slides: Sequence[Surveyed], length: int | None) -> list[Decoded | Exception]:
@@ -136,10 +128,10 @@ def _in_words(
     for diagnosis, name in names.items():
         if diagnosis != best and captions.get(diagnosis) in (None, captions[best]):
             captions[diagnosis] = as_sentence(name)
-    probabilities = (
-        (logits.float() / (checkpoint.doubt["temperature"] if checkpoint.doubt else 1.0)).softmax(0).tolist()
-    )
+    temperature = checkpoint.doubt["temperature"] if checkpoint.doubt else 1.0
+    probabilities = (logits.float() / temperature).softmax(0).tolist()
     likeliest_first = sorted(captions, key=lambda diagnosis: (-probabilities[diagnosis], diagnosis))
+    listed = [Alternative(caption=captions[one], score=round(probabilities[one], 4)) for one in likeliest_first]
 
     return Decoded(
         bag=slide.bag,
@@ -150,9 +142,7 @@ def _in_words(
         likelihood=written[best].likelihood,
         logits=logits,
         evidence=evidence,
-        alternatives=[
-            Alternative(caption=captions[one], score=round(probabilities[one], 4)) for one in likeliest_first
-        ],
+        alternatives=listed,
         runner_up=captions[rivals[0]] if rivals else None,
         reasons=reasons,
     )

@@ -7,10 +7,10 @@ each input gets a page in a folder beside the report, as its result comes.
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -20,38 +20,27 @@ from plaincap.data.bags import Bag, CaseBag, pixels_of
 from plaincap.data.statements import in_one_line
 
 from ..files import digest, write_text
-from ..infer.regions import STATED_COLOUR, TOP_PATCHES, Evidence
-from ..infer.results import Result
+from ..infer.regions import TOP_PATCHES, Evidence
+from ..infer.results import Alternative, Result
 from .html import Html, figure, mosaic, page, picture, shortened, table, tag
 
-HEAT = STATED_COLOUR
 OUTLINE = (20, 70, 140, 220)
 MOST_OPAQUE = 150  # of 255, so that the tissue shows through
 MOSAIC_PATCHES = 400  # of a bag without places, the page shows at most this many
 
 
-def marked(
-    overview: Image.Image, boxes: np.ndarray, attention: np.ndarray, colour: tuple[int, int, int] = HEAT
-) -> Image.Image:
-    """Each patch's box, filled the more the decoder attended to it."""
+def shaded(overview: Image.Image, boxes: np.ndarray, scores: np.ndarray, evidence: Evidence) -> Image.Image:
+    """The slide with each box in the evidence's colour, the more the higher its score. Those of votes are outlined."""
     overview = overview.convert("RGB")
     pen = ImageDraw.Draw(overview, "RGBA")
-    shares = attention / max(attention.max(), 1e-9)
-    for box, share in zip(boxes.tolist(), shares, strict=True):
-        opacity = round(MOST_OPAQUE * share**2)
-        pen.rectangle(box, fill=(*colour, opacity), outline=OUTLINE)
-    return overview
-
-
-def shaded(overview: Image.Image, boxes: np.ndarray, evidence: Evidence) -> Image.Image:
-    """The slide with each patch in the evidence's colour, the more the higher its score. `boxes` are in its order."""
     if evidence.from_votes:
-        return marked(overview, boxes, evidence.scores, evidence.colour)
-    overview = overview.convert("RGB")
-    pen = ImageDraw.Draw(overview, "RGBA")
-    for (left, top, right, bottom), score in zip(boxes.round().tolist(), evidence.scores.tolist(), strict=False):
-        box = (left, top, max(left, right - 1), max(top, bottom - 1))  # so that neighbours do not overlap
-        pen.rectangle(box, fill=(*evidence.colour, round(MOST_OPAQUE * score**2)))
+        scores = scores / max(scores.max(), 1e-9)
+    else:  # neighbours must not overlap
+        boxes = boxes.round()
+        boxes[:, 2:] = np.maximum(boxes[:, :2], boxes[:, 2:] - 1)
+    for box, score in zip(boxes.tolist(), scores.tolist(), strict=True):
+        fill = (*evidence.colour, round(MOST_OPAQUE * score**2))
+        pen.rectangle(box, fill, outline=OUTLINE if evidence.from_votes else None)
     return overview
 
 
@@ -63,9 +52,7 @@ def section(result: Result, *parts: Html) -> Html:
     return tag("section", heading, text, warnings, *parts)
 
 
-def slide_evidence(
-    result: Result, bag: Bag, evidence: Sequence[Evidence], votes: Sequence[tuple[str, float]] = ()
-) -> Html:
+def slide_evidence(result: Result, bag: Bag, evidence: Sequence[Evidence], votes: Sequence[Alternative]) -> Html:
     """A slide's part of the page: its figures, and the evidence's maps. `votes` are captions with their shares."""
     if not evidence:
         return section(result, _figures(result, votes))
@@ -115,15 +102,14 @@ def _panel(
         sheet, boxes = overview
         box_of = {patch: i for i, patch in enumerate(shown)}
         is_shown = np.isin(evidence.patches, shown)
-        visible = replace(evidence, patches=evidence.patches[is_shown], scores=evidence.scores[is_shown])
-        heat_map = shaded(sheet, boxes[[box_of[patch] for patch in visible.patches.tolist()]], visible)
+        own_boxes = boxes[[box_of[patch] for patch in evidence.patches[is_shown].tolist()]]
+        heat_map = shaded(sheet, own_boxes, evidence.scores[is_shown], evidence)
         colour = "bluer" if evidence.is_rival else "yellower"
         legend = f"The {colour}, the stronger."
         if len(shown) < len(evidence.patches):
             legend += f" These are the {len(shown)} strongest of {len(evidence.patches)} patches."
-        columns.insert(
-            0, tag("div", figure(picture(heat_map, 500, "rival" if evidence.is_rival else "overview"), legend))
-        )
+        image = picture(heat_map, 500, "rival" if evidence.is_rival else "overview")
+        columns.insert(0, tag("div", figure(image, legend)))
 
     return tag("div", tag("h3", _heading(evidence)), tag("div", *columns, class_="row"))
 
@@ -136,26 +122,19 @@ def _heading(evidence: Evidence) -> str:
     return f"Evidence for: {evidence.name}"
 
 
-def _figures(result: Result, votes: Sequence[tuple[str, float]]) -> Html:
-    facts = [("Patches used", f"{result.patches_used} of {result.patches_total}")]
-    facts.append(("Confidence", f"{result.confidence:.3f}"))
-    columns = [tag("div", tag("h3", "Figures"), table([], facts))]
-
-    probabilities = result.probabilities or {}
-    if result.subtype and not probabilities:
-        probabilities = {result.subtype: result.subtype_probability or 0.0}
-    if probabilities and result.assessable is not False:
-        likeliest = sorted(probabilities.items(), key=lambda item: -item[1])[:6]
-        columns.append(tag("div", tag("h3", "Subtypes"), table([], [(f"{p:.1%}", name) for name, p in likeliest])))
-    if result.statements:
-        rows = []
-        for one in result.statements:
-            text = f"{one['field']}: {one['value']}" if one["field"] else one["value"]
-            rows.append((f"{one['probability']:.1%}", text, "stated" if one["stated"] else "not stated"))
-        columns.append(tag("div", tag("h3", "Statements"), table([], rows)))
-    if votes:
-        columns.append(tag("div", tag("h3", "Votes"), table([], [(f"{share:.0%}", text) for text, share in votes])))
-    return tag("div", *columns, class_="row")
+def _figures(result: Result, votes: Sequence[Alternative]) -> Html:
+    tables: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+    tables["Figures"].append(("Patches used", f"{result.patches_used} of {result.patches_total}"))
+    tables["Figures"].append(("Confidence", f"{result.confidence:.3f}"))
+    if result.probabilities and result.assessable:
+        for name, probability in Counter(result.probabilities).most_common(6):
+            tables["Subtypes"].append((f"{probability:.1%}", name))
+    for one in result.statements:
+        text = f"{one['field']}: {one['value']}" if one["field"] else one["value"]
+        tables["Statements"].append((f"{one['probability']:.1%}", text, "stated" if one["stated"] else "not stated"))
+    for vote in votes:
+        tables["Votes"].append((f"{vote['score']:.0%}", vote["caption"]))
+    return tag("div", *(tag("div", tag("h3", title), table([], rows)) for title, rows in tables.items()), class_="row")
 
 
 def photo_section(result: Result, pixels: np.ndarray, words: Sequence[str], maps: np.ndarray) -> Html:
@@ -216,22 +195,13 @@ for (const entry of entries) body.append(entry.row);
 """
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     """What the worklist keeps of a result."""
 
-    id: str
-    link: str  # to its evidence
     status: str
-    subtype: str
-    confidence: float | None
-    caption: str
-    reason: str
-
-    @property
-    def confidence_key(self) -> float:
-        """A result without a confidence comes before all that have one."""
-        return -1.0 if self.confidence is None else self.confidence
+    confidence: float  # -1 if it has none, so that it comes first
+    has_subtype: bool
+    cells: dict[str, Html]  # by column
 
 
 class EvidenceReport:
@@ -251,16 +221,18 @@ class EvidenceReport:
         """Take one result, with its part of the page if it has one."""
         evidence = evidence or section(result)
         link = self._keep(evidence) if self.is_one_file else self._write_page(result.id, evidence)
-        row = _Entry(
-            id=result.id,
-            link=link,
-            status=result.status,
-            subtype="cannot assess" if result.assessable is False else result.subtype or "",
-            confidence=result.confidence,
-            caption=shortened(in_one_line(result.caption or ""), CELL_CHARACTERS),
-            reason=shortened(_reason(result), CELL_CHARACTERS),
-        )
-        self.rows.append(row)
+        target = "_self" if self.is_one_file else "evidence"  # in a tab of its own, so the worklist keeps its order
+        subtype = "cannot assess" if result.assessable is False else result.subtype or ""
+        confidence = -1.0 if result.confidence is None else result.confidence
+        cells = {
+            "id": tag("td", tag("a", result.id, href=link, target=target)),
+            "status": tag("td", tag("span", result.status, class_=result.status), data_key=URGENCY[result.status]),
+            "subtype": tag("td", subtype),
+            "confidence": tag("td", "" if confidence < 0 else f"{confidence:.3f}", data_key=confidence),
+            "caption": tag("td", shortened(in_one_line(result.caption or ""), CELL_CHARACTERS)),
+            "reason": tag("td", shortened(_reason(result), CELL_CHARACTERS), class_="note"),
+        }
+        self.rows.append(_Entry(result.status, confidence, bool(subtype), cells))
 
     def finish(self) -> None:
         """Write the report, and remove the pages that are left from an earlier one of its name."""
@@ -298,33 +270,18 @@ class EvidenceReport:
 
         # Photos and some slide models have no subtype, and older photo models no confidence.
         widths = dict(COLUMN_WIDTHS)
-        if not any(row.subtype for row in self.rows):
+        if not any(row.has_subtype for row in self.rows):
             del widths["subtype"]
-        if all(row.confidence is None for row in self.rows):
+        if all(row.confidence < 0 for row in self.rows):
             del widths["confidence"]
 
-        lines = []
-        for row in sorted(self.rows, key=lambda row: (URGENCY[row.status], row.confidence_key)):
-            cells = self._cells(row)
-            lines.append(tag("tr", *(cells[column] for column in widths)))
-
+        rows = sorted(self.rows, key=lambda row: (URGENCY[row.status], row.confidence))
+        lines = [tag("tr", *(row.cells[column] for column in widths)) for row in rows]
         headings = [tag("th", tag("button", column)) for column in widths]
         head = tag("thead", tag("tr", *headings), onclick=SORT)
         columns = " ".join(f"minmax(0, {width}fr)" for width in widths.values())
         table = tag("table", head, tag("tbody", *lines), id="worklist", style=f"--columns: {columns}")
         return [tag("style", Html(STYLE)), tag("p", note, class_="note"), table]
-
-    def _cells(self, row: _Entry) -> dict[str, Html]:
-        target = "_self" if self.is_one_file else "evidence"  # in a tab of its own, so the worklist keeps its order
-        confidence = "" if row.confidence is None else f"{row.confidence:.3f}"
-        return {
-            "id": tag("td", tag("a", row.id, href=row.link, target=target)),
-            "status": tag("td", tag("span", row.status, class_=row.status), data_key=URGENCY[row.status]),
-            "subtype": tag("td", row.subtype),
-            "confidence": tag("td", confidence, data_key=row.confidence_key),
-            "caption": tag("td", row.caption),
-            "reason": tag("td", row.reason, class_="note"),
-        }
 
 
 def _reason(result: Result) -> str:

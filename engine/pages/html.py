@@ -6,7 +6,6 @@ import html
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -97,29 +96,21 @@ def figure(content: Html, legend: str) -> Html:
     return tag("figure", content, tag("figcaption", legend))
 
 
-@dataclass(frozen=True)
 class _Axis:
-    """Takes values from `low` to `high` to the drawing's coordinates from `start` to `end`."""
+    """Takes values from the lowest to the highest to the drawing's coordinates from `start` to `end`."""
 
-    low: float
-    high: float
-    start: int
-    end: int
-
-    @classmethod
-    def over(cls, values: Sequence[float], start: int, end: int) -> "_Axis":
+    def __init__(self, values: Sequence[float], start: int, end: int) -> None:
         low = min(values)
         high = max(values)
         if math.isclose(low, high):  # a flat line, but for rounding
             high = low + (abs(low) or 1)
-        return cls(low, high, start, end)
+        self.ticks = (low, (low + high) / 2, high)
+        self.start = start
+        self.end = end
 
     def place(self, value: float) -> float:
-        share = (value - self.low) / (self.high - self.low)
-        return round(self.start + share * (self.end - self.start), 1)
-
-    def ticks(self) -> tuple[float, float, float]:
-        return self.low, (self.low + self.high) / 2, self.high
+        low, _, high = self.ticks
+        return round(self.start + (value - low) / (high - low) * (self.end - self.start), 1)
 
 
 def _tick_text(value: float) -> str:
@@ -133,16 +124,16 @@ def _tick_text(value: float) -> str:
 def chart(title: str, x_name: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> Html:
     """A small line chart, with a legend when it has several lines."""
     points = [point for line in lines.values() for point in line]
-    across = _Axis.over([x for x, _ in points], start=48, end=310)
-    up = _Axis.over([y for _, y in points], start=170, end=30)
+    across = _Axis([x for x, _ in points], start=48, end=310)
+    up = _Axis([y for _, y in points], start=170, end=30)
 
     # The axes, with three ticks each.
     parts = [tag("text", x_name, x=180, y=202, text_anchor="middle")]
-    for value in up.ticks():
+    for value in up.ticks:
         height = up.place(value)
         parts.append(tag("line", x1=across.start, x2=across.end, y1=height, y2=height, stroke="#e3e7ec"))
         parts.append(tag("text", _tick_text(value), x=42, y=height + 4, text_anchor="end"))
-    for value in across.ticks():
+    for value in across.ticks:
         parts.append(tag("text", f"{round(value, 2):.3g}", x=across.place(value), y=186, text_anchor="middle"))
 
     # The lines, with a dot at each point.

@@ -103,7 +103,7 @@ def test_graphs_give_what_the_plain_search_gives(calibrated):
     """Without a GPU nothing is replayed, but the results still travel as one tensor."""
     path, val = calibrated
     model = plaincap.load(path)
-    inputs = caption.inputs_at(val, model, caption.Options())
+    inputs = caption.inputs_at(val, model.finder(caption.Options(), print), are_slides=False)
     plain, joined = (list(model.outcomes(inputs, caption.Options(n_best=3, graphs=on))) for on in (False, True))
     assert plain == joined
 
