@@ -12,15 +12,12 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plaincap.data.errors import InputError
 from plaincap.data.statements import statements_in
-from plaincap.data.tables.cells import Columns
 from plaincap.data.tables.predictions import read_references, read_results
 from plaincap.data.tables.table import Row
 from plaincap.engine.console import emit, guarded, notice
@@ -79,28 +76,26 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def load_references(
-    path: Path, split: str | None, group: str | None = None, fields: Iterable[str] = (), columns: Columns | None = None
-) -> dict[str, Row]:
-    """Raises ValueError if no item has a caption or a subtype, or none is in the split."""
+def load_references(args: argparse.Namespace) -> dict[str, Row]:
+    """It refuses a file in which no item has a caption or a subtype, or none is in the split."""
+    path = args.references
+    split = args.split
+
+    # A column that is named like a field of the slides' captions may hold its true values.
+    results = read_results(args.predictions, columns=args.columns)
+    captions = {result.lines or "" for result in results.values() if result.is_of_a_slide}
+    fields = sorted({one.field for caption in captions for one in statements_in(caption) if one.field})
 
     def notice_unless_noise(line: str) -> None:
         if not NOISE.search(line):
             notice(line)
 
-    references = read_references(path, notice_unless_noise, group, fields, columns)
+    references = read_references(path, notice_unless_noise, args.group, fields, args.columns)
     if not any(reference.captions or reference.subtype for reference in references.values()):
         raise InputError(f"{path}: no captions in it, and no subtypes; name a file that holds the references")
     if split and not any(reference.split == split for reference in references.values()):
         raise InputError(f"{path}: no item is marked as {split}; leave out --split")
     return references
-
-
-def fields_in(predictions: Path, columns: Columns | None = None) -> list[str]:
-    """Those that slides' captions state. A column of that name may hold the true values."""
-    results = read_results(predictions, columns=columns)
-    captions = {result.lines or "" for result in results.values() if result.is_of_a_slide}
-    return sorted({one.field for caption in captions for one in statements_in(caption) if one.field})
 
 
 def flat(card: Scorecard, with_intervals: bool) -> dict[str, Any]:
@@ -120,26 +115,13 @@ def flat(card: Scorecard, with_intervals: bool) -> dict[str, Any]:
     return result
 
 
-def write_report(card: Scorecard, compared: dict[str, Any], columns: str | None, args: argparse.Namespace) -> None:
-    """`columns` are those that the bootstrap resampled by."""
-    about = {"references": args.references.resolve().name, "test_items": len(card.by_item), "resampled_by": columns}
-    if compared:
-        about["comparisons"] = compared
-    text = training_report(f"Scores: {args.predictions}", None, replace(card, figures=card.figures | about))
-    args.report.parent.mkdir(parents=True, exist_ok=True)
-    write_text(args.report, text)
-    notice(f"wrote {args.report}")
-
-
 def run(args: argparse.Namespace) -> int:
     """Score and print. Returns the exit code."""
     if args.report:
         refuse_users_page(args.report)
 
     # Pair up all the files first, so that a mistake shows before the slow part.
-    fields = fields_in(args.predictions, args.columns)
-    references = load_references(args.references, args.split, args.group, fields, args.columns)
-    references = by_case(references, args.predictions, args.columns)
+    references = by_case(load_references(args), args.predictions, args.columns)
     ours, amiss = pair_results(args.predictions, references, args.split, args.columns)
     others = {}
     for path in args.compare:
@@ -160,7 +142,8 @@ def run(args: argparse.Namespace) -> int:
             f"{args.references}: these items have no captions, and none has a subtype both there and in "
             f"{args.predictions}; name a table with text, or a slide model's results as jsonl or csv"
         )
-    scored = list((with_text | with_subtype).values())
+    chosen = with_text | with_subtype
+    scored = list(chosen.values())
     notice(f"scored {len(scored)} of the {len(references)} items in {args.references}")
     if with_text and len(with_text) < len(scored):
         notice(f"{len(scored) - len(with_text)} of them have no text, and are scored on their diagnoses alone")
@@ -176,7 +159,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.group and not are_slides:
         notice("not used: --group, because for photos it is for --intervals, --compare and --report")
 
-    items = items_of(ours, with_text | with_subtype, args.predictions)
+    items = items_of(ours, chosen, args.predictions)
     card = score(items, are_slides, seed=args.seed, with_intervals=resamples)
     if card.with_subtype:
         for line in card.figures["clinical"]["notices"]:
@@ -190,7 +173,7 @@ def run(args: argparse.Namespace) -> int:
     result = flat(card, with_intervals=args.intervals or bool(others))
     compared = {}
     for path, theirs in others.items():
-        other = score(items_of(theirs, with_text | with_subtype, path), are_slides=False, seed=args.seed)
+        other = score(items_of(theirs, chosen, path), are_slides=False, seed=args.seed)
         compared[str(path)] = comparison(card, other, args.seed)
         if card.with_subtype and not other.with_subtype:
             notice(f"{path}: no subtypes in it, so accuracy is not compared")
@@ -205,7 +188,11 @@ def run(args: argparse.Namespace) -> int:
 
     metrics = list(card.text_scores.corpus) if card.text_scores else []
     if args.report:
-        write_report(card, compared, columns, args)
+        card.figures |= {"references": args.references.resolve().name, "test_items": len(card.by_item)}
+        card.figures |= {"resampled_by": columns, "comparisons": compared}
+        args.report.parent.mkdir(parents=True, exist_ok=True)
+        write_text(args.report, training_report(f"Scores: {args.predictions}", None, card))
+        notice(f"wrote {args.report}")
     emit((json.dumps(result) if args.json else as_text(result, metrics, str(args.predictions))) + "\n")
     return 1 if amiss else 0
 

@@ -325,8 +325,6 @@ def stages(
         return augment(inputs) if args.augment and not model.config.frozen else inputs
 
     def validate() -> dict[str, float]:
-        if not val:
-            return {}
         # Each data set counts the same, and has its own document frequencies.
         captions = []
         scores = []
@@ -350,8 +348,6 @@ def stages(
         return {"loss": loss, "loss_per_token": loss / caption_lengths(captions).mean()}
 
     def validate_with_loss() -> dict[str, float]:
-        if not val:
-            return {}
         return validate() | held_out_loss(model, vocab, read, val, args, world)
 
     first = Stage(
@@ -360,7 +356,7 @@ def stages(
         items=len(items),
         load=load_captions,
         loss=cross_entropy,
-        validate=validate_with_loss,
+        validate=validate_with_loss if val else None,
         groups=parameter_groups(model, args.lr, args),
         schedule=equation_7 if args.schedule == "paper" else partial(warm_cosine, epochs=args.epochs),
         epochs=args.epochs,
@@ -402,7 +398,7 @@ def stages(
         items=len(numbers),
         load=load_photos,
         loss=self_critical,
-        validate=validate,
+        validate=validate if val else None,
         groups=parameter_groups(model, args.scst_lr, args),
         schedule=constant if args.schedule == "paper" else partial(warm_cosine, epochs=args.scst_epochs),
         epochs=args.scst_epochs,

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaincap.data.catalogue import Catalogue, Example, examples_of
+from plaincap.data.catalogue import Catalogue, examples_of
 from plaincap.data.demo import draw_slides, drawn
 from plaincap.data.errors import InputError
 from plaincap.data.patients import SITE
@@ -52,7 +52,7 @@ from plaincap.engine.flags import (
 from plaincap.engine.train.cache import cached
 from plaincap.engine.train.evaluate import Evaluator, calibrate_decoder
 from plaincap.engine.train.final_scores import report_folds, report_slides
-from plaincap.engine.train.fine_tune import follow_init
+from plaincap.engine.train.fine_tune import continued_classifier, follow_init
 from plaincap.engine.train.loop import Stage, constant, fit, warm_cosine
 from plaincap.engine.train.run_folder import (
     PARTS,
@@ -65,33 +65,23 @@ from plaincap.engine.train.run_folder import (
     open_run,
     save_setup,
 )
-from plaincap.engine.train.slide_data import (
-    Batch,
-    Cohort,
-    TrainingSlide,
-    draw_batch,
-    mean_length,
-    stream_batch,
-)
+from plaincap.engine.train.slide_data import Batch, Cohort, TrainingSlide, draw_batch, mean_length
 from plaincap.engine.train.slide_setup import (
     DECODER_WINDOW,
     LONG_TEXT,
     Study,
-    catalogue_for,
-    continued_classifier,
     continued_decoder,
     decoder_texts,
     diagnosis_rule,
-    held_out_folds,
     load_backbone,
     plan_study,
     rule_for_scoring,
     statements_to_learn,
 )
-from plaincap.engine.train.whole_checks import check_statements
+from plaincap.engine.train.whole_checks import catalogue_for, check_statements, held_out_folds
 from plaincap.engine.train.whole_decoder import finish_scorer, label_slides, new_whole_decoder, whole_decoder_loss
 from plaincap.nets.backbones import SLIDE_BACKBONES, fold_batch_norm
-from plaincap.nets.checkpoint import Checkpoint, SlideModel, load_checkpoint
+from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.encoders import FOUNDATION
 from plaincap.nets.sgmt import SGMT, SGMTConfig
 from plaincap.nets.whole import BONUS_ENDS, OUTLIER_BONUS, UNKNOWN, ClassifierConfig, Kept, Patches, SlideClassifier
@@ -281,9 +271,7 @@ def train_one(
             model.backbone.compile()
         if isinstance(model, SlideClassifier):
             learners = [*parts["train"], *val]
-            rows = examples_of([slide.original for slide in learners], checkpoint.subtypes, args.fields or [])
-            examples = {example.row.id: example for example in rows}
-            stage = whole_stage(evaluator, learners, val, examples, setup.folds, args)
+            stage = whole_stage(evaluator, learners, val, args)
         else:
             stage = sgmt_stage(evaluator, training, val, args)
         log = fit(model, stage, run)
@@ -293,7 +281,7 @@ def train_one(
         # Set the thresholds on slides that the model, or one of its folds, has not trained on.
         checks = []
         if isinstance(model, SlideClassifier):
-            checks = check_statements(evaluator, learners, examples, setup.folds, args.caution, unseen=args.epochs == 0)
+            checks = check_statements(evaluator, learners, args.caution, unseen=args.epochs == 0)
         else:
             if isinstance(model, WholeSGMT):
                 finish_scorer(evaluator, training, val, fit_probe=args.epochs > 0)
@@ -374,8 +362,6 @@ def sgmt_stage(
     loss = partial(whole_decoder_loss, evaluator, args) if args.every_patch else equation_3
 
     def validate() -> dict[str, float]:
-        if not val:
-            return {}
         scores = evaluator.quick_scores(val) | evaluator.mean_losses(val, load, loss, args.batch)
 
         # On a few dozen slides BLEU alone picks a lucky epoch, so the true subtype's probability steadies it.
@@ -385,7 +371,7 @@ def sgmt_stage(
             measures.append(scores["subtype_probability"])
         return {"score": fmean(measures)} | scores
 
-    return stage_of(model, train, load, loss, validate, args)
+    return stage_of(model, train, load, loss, validate if val else None, args)
 
 
 # The model of --preset whole
@@ -396,11 +382,11 @@ def new_whole(study: Study, args: argparse.Namespace, run: Run) -> Setup:
     learners = study.rows_in("train", "val")
     fold_of = held_out_folds(learners, split_seed(args), args.group)
     folds = max(fold_of.values()) + 1
-    shared, texts = statements_to_learn(study, args, run)
+    shared, texts = statements_to_learn(study, learners, args, run)
     taught = [row for row in learners if texts.changed.get(row.id, row.text)]
 
     if args.init:
-        checkpoint = continued_classifier(load_checkpoint(args.init, weights=args.weights), taught, shared, folds, args)
+        checkpoint = continued_classifier(taught, shared, folds, args)
     else:
         subtypes = sorted({row.subtype for row in taught if row.subtype}) if args.subtype_token else []
         catalogue = catalogue_for(taught, subtypes, shared, args)
@@ -425,19 +411,15 @@ def new_whole(study: Study, args: argparse.Namespace, run: Run) -> Setup:
 
 
 def whole_stage(
-    evaluator: Evaluator,
-    learners: list[TrainingSlide],
-    val: list[TrainingSlide],
-    examples: dict[str, Example],
-    folds: dict[str, int],
-    args: argparse.Namespace,
+    evaluator: Evaluator, learners: list[TrainingSlide], val: list[TrainingSlide], args: argparse.Namespace
 ) -> Stage:
     """All folds train at once. A slide teaches each of them but the one that holds it out."""
     model = evaluator.model
     world = evaluator.world
     assert isinstance(model, SlideClassifier) and evaluator.checkpoint.catalogue
     catalogue = Catalogue.of(evaluator.checkpoint.catalogue)
-    targets_of = {name: catalogue.targets(one.diagnosis, one.report) for name, one in examples.items()}
+    examples = examples_of([slide.original for slide in learners], evaluator.checkpoint.subtypes, catalogue.fields)
+    targets_of = {one.row.id: catalogue.targets(one.diagnosis, one.report) for one in examples}
 
     def loss(slides: list[TrainingSlide], epoch: int) -> dict[str, Tensor]:
         outlier_bonus = OUTLIER_BONUS if model.training and epoch < BONUS_ENDS * args.epochs else 0.0
@@ -445,13 +427,12 @@ def whole_stage(
         def keep(chunks: Iterator[Patches]) -> Kept:
             return model.keep((patches.features for patches in chunks), outlier_bonus)
 
-        batch = stream_batch(slides, model, keep, evaluator.views, args.seed, epoch, world, evaluator.note)
-        kept = {slide.row.id: strongest for slide, strongest in batch}
-        targets = world.send(torch.tensor([targets_of[name] for name in kept]))
-        log_probs = model(list(kept.values()), targets, outlier_bonus)  # [slides, folds, heads]
+        batch = evaluator.stream_batch(slides, keep, epoch)
+        targets = world.send(torch.tensor([targets_of[slide.row.id] for slide, _ in batch]))
+        log_probs = model([kept for _, kept in batch], targets, outlier_bonus)  # [slides, folds, heads]
 
         # An --init model that is only recalibrated may have fewer folds than this table.
-        own_folds = torch.tensor([folds[name] % model.config.folds for name in kept])
+        own_folds = torch.tensor([slide.fold % model.config.folds for slide, _ in batch])
         holds_out = world.send(own_folds[:, None] == torch.arange(model.config.folds))
         is_known = targets != UNKNOWN
         held_out = (log_probs.detach().exp() * holds_out[..., None]).sum(1)
@@ -461,13 +442,11 @@ def whole_stage(
         }
 
     def validate() -> dict[str, float]:
-        if not val:
-            return {}
         means = evaluator.mean_losses(val, as_they_are, loss, args.batch)
         return {"held_out_probability": means["held_out_probability"]}
 
     taught = [slide for slide in learners if slide.row.text]
-    return stage_of(model, taught, as_they_are, loss, validate, args)
+    return stage_of(model, taught, as_they_are, loss, validate if val else None, args)
 
 
 # What both share
@@ -483,7 +462,7 @@ def stage_of(
     train: list[TrainingSlide],
     load: Callable[[list[TrainingSlide], int], Sequence[Any]],
     loss: Callable[..., dict[str, Tensor]],
-    validate: Callable[[], dict[str, float]],
+    validate: Callable[[], dict[str, float]] | None,
     args: argparse.Namespace,
 ) -> Stage:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

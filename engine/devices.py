@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -48,6 +48,21 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+class _Autocast(torch.autocast):
+    """Every model runs inside autocast, so it also chooses attention's kernels, and a caller's code keeps its own."""
+
+    kernels: AbstractContextManager[None]
+
+    def __enter__(self) -> Any:
+        self.kernels = without_cudnn_attention()
+        self.kernels.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        self.kernels.__exit__(None, None, None)
+        return super().__exit__(*error)
 
 
 def usable_cores() -> int:
@@ -103,12 +118,10 @@ class World:
             pack_linears(encoder, dtype)
         return dtype
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Every model runs inside this, so it also chooses attention's kernels, and a caller's code keeps its own."""
-        dtype = None if self.dtype == torch.float32 else self.dtype
-        with without_cudnn_attention(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            yield
+    def autocast(self) -> torch.autocast:
+        if self.dtype == torch.float32:
+            return _Autocast(self.device.type, enabled=False)
+        return _Autocast(self.device.type, self.dtype)
 
     def send(self, value: Any) -> Any:
         """A tensor goes to the device, without waiting for a GPU; anything else stays as it is."""

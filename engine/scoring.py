@@ -143,26 +143,37 @@ def comparison(ours: Scorecard, theirs: Scorecard, seed: int) -> Figures:
     return compared
 
 
-def unit_of(row: object) -> str | None:
+def unit_of(row: Row) -> str | None:
     """What intervals resample a slide or a reference with: its group, or else its patient, or else its case."""
     for column in ("group", "patient_key", "patient", "case"):
-        if getattr(row, column, None):
-            return f"{column} {getattr(row, column)}"
+        if cell := getattr(row, column):
+            return f"{column} {cell}"
     return None
 
 
 # How true slides' captions are, by field and by group
 
 
+class _Outcome(NamedTuple):
+    group: str | None
+    ok: bool
+    right: bool | None  # of its subtype; None where the table or the model has none
+    true: bool  # its caption has nothing false
+
+
 def statement_scores(slides: Sequence[Item]) -> dict[str, Any]:
     """The entries "statements", "nothing_false", "ok_nothing_false" and, if the rows have groups, "by_group"."""
     rows = [slide.row for slide in slides]
     fields = field_names(rows)
-    texts = ["" if slide.caption in (CANNOT_ASSESS, NO_STATEMENT) else slide.caption or "" for slide in slides]
-    found = [verdicts(text, row, fields) for text, row in zip(texts, rows, strict=True)]
-    is_true = [
-        has_nothing_false(own) and _is_right(slide) is not False for own, slide in zip(found, slides, strict=True)
-    ]
+    found = []
+    outcomes = []
+    for row, _, caption, prediction, _ in slides:
+        found.append(verdicts("" if caption in (CANNOT_ASSESS, NO_STATEMENT) else caption or "", row, fields))
+        right = None
+        if row.subtype and (prediction.subtype is not None or caption is None):
+            right = fold(prediction.subtype or "") == fold(row.subtype)
+        true = has_nothing_false(found[-1]) and right is not False
+        outcomes.append(_Outcome(row.group, prediction.status == "ok", right, true))
 
     # Each field that some caption states, or that many texts have.
     names = Counter(name for row in rows for name in {one.field for one in statements_in(row.report)} if name)
@@ -175,37 +186,25 @@ def statement_scores(slides: Sequence[Item]) -> dict[str, Any]:
         judged = [one for own in made for one in own if one is not None]
         by_field[name] = {"stated": fmean(map(bool, made)), "right": _mean(judged), "base_rate": base_rates.get(key)}
 
-    scores = {"statements": by_field, **_truth(slides, is_true)}
-    members = defaultdict(list)
-    for number, row in enumerate(rows):
-        if row.group:
-            members[row.group].append(number)
-    if members:
-        scores["by_group"] = {
-            group: _of_group([slides[i] for i in members[group]], [is_true[i] for i in members[group]])
-            for group in sorted(members)
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.group:
+            groups[outcome.group].append(outcome)
+    by_group = {}
+    for group, members in sorted(groups.items()):
+        by_group[group] = {
+            "slides": len(members),
+            "head_accuracy": _mean([one.right for one in members if one.right is not None]),
+            "ok_share": fmean(one.ok for one in members),
+            **_truth(members),
         }
-    return scores
+    return {"statements": by_field, **_truth(outcomes)} | ({"by_group": by_group} if by_group else {})
 
 
-def _is_right(slide: Item) -> bool | None:
-    """Of its subtype. None where the table or the model has none."""
-    if not slide.row.subtype or (slide.prediction.subtype is None and slide.caption is not None):
-        return None
-    return fold(slide.prediction.subtype or "") == fold(slide.row.subtype)
-
-
-def _truth(slides: Sequence[Item], is_true: Sequence[bool]) -> dict[str, float | None]:
-    among_ok = [true for slide, true in zip(slides, is_true, strict=True) if slide.prediction.status == "ok"]
-    return {"nothing_false": _mean(is_true), "ok_nothing_false": _mean(among_ok)}
-
-
-def _of_group(slides: Sequence[Item], is_true: Sequence[bool]) -> dict[str, Any]:
+def _truth(outcomes: Sequence[_Outcome]) -> dict[str, float | None]:
     return {
-        "slides": len(slides),
-        "head_accuracy": _mean([right for right in map(_is_right, slides) if right is not None]),
-        "ok_share": fmean(slide.prediction.status == "ok" for slide in slides),
-        **_truth(slides, is_true),
+        "nothing_false": _mean([one.true for one in outcomes]),
+        "ok_nothing_false": _mean([one.true for one in outcomes if one.ok]),
     }
 
 
@@ -257,11 +256,12 @@ def truth_lines(result: Figures) -> list[str]:
 
 
 def table_lines(title: str, rows: dict[str, Figures]) -> list[str]:
-    lines = [[title, *next(iter(rows.values()), {})]]
+    """A line for each name, with the first one's columns."""
+    columns = list(next(iter(rows.values()), {}))
+    lines = [[title, *columns]]
     for name, row in rows.items():
-        lines.append(
-            [printable(name), *(str(cell) if isinstance(cell, int) else _number(cell) for cell in row.values())]
-        )
+        cells = [row.get(column) for column in columns]
+        lines.append([printable(name), *(str(one) if isinstance(one, int | str) else _number(one) for one in cells)])
     return _aligned(lines)
 
 
@@ -334,23 +334,17 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return lines
 
 
-def format_cells(system: SystemScores) -> dict[str, str]:
-    """One system's cells in the printed table, by column."""
-    cells = {}
-    for metric, (low, high) in system["intervals"].items():
-        if metric not in NOT_PRINTED:
-            cells[metric] = f"{system['scores'][metric]:.3f} ±{(high - low) / 2:.3f}"
-    cells["exact"] = f"{system['exact']:.0%}"
-    cells["distinct"] = str(system["distinct_captions"])
-    cells["copied"] = f"{system['copied_from_training']:.0%}"
-    if "diagnosis_accuracy" in system:
-        cells["diagnosis"] = f"{system['diagnosis_accuracy']:.1%}"
-    return cells
-
-
 def format_scoreboard(board: dict[str, SystemScores]) -> str:
     """One line a system, with ± half the width of the 95% interval."""
-    cells = {name: format_cells(system) for name, system in board.items()}
-    columns = list(dict.fromkeys(column for own in cells.values() for column in own))  # all that any system has
-    rows = [[name, *(own.get(column, UNDEFINED) for column in columns)] for name, own in cells.items()]
-    return "\n".join(_aligned([["", *columns], *rows]))
+    cells: dict[str, Figures] = {}
+    for name, system in board.items():
+        own = cells[name] = {}
+        for metric, (low, high) in system["intervals"].items():
+            if metric not in NOT_PRINTED:
+                own[metric] = f"{system['scores'][metric]:.3f} ±{(high - low) / 2:.3f}"
+        own["exact"] = f"{system['exact']:.0%}"
+        own["distinct"] = system["distinct_captions"]
+        own["copied"] = f"{system['copied_from_training']:.0%}"
+        if "diagnosis_accuracy" in system:
+            own["diagnosis"] = f"{system['diagnosis_accuracy']:.1%}"
+    return "\n".join(table_lines("", cells))

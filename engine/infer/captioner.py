@@ -235,10 +235,8 @@ class Captioner(ABC):
     def unused(self, options: Options) -> list[str]:
         """The options that were given, and that this model has no use for."""
         usable = ["n_best", "batch", "progress", *self.own_options()]
-        given = [
-            name for name, default in Options._field_defaults.items() if getattr(options, name) not in (default, None)
-        ]
-        return [name for name in given if name not in usable]
+        changed = [name for name, value in options._asdict().items() if value != Options._field_defaults[name]]
+        return [name for name in changed if name not in usable and getattr(options, name) is not None]
 
     def decoding(self, options: Options) -> dict[str, Any]:
         """The checkpoint's decoding settings, with the options in place of its own."""

@@ -22,7 +22,7 @@ from plaincap.data.statements import in_one_line
 from ..files import digest, write_text
 from ..infer.regions import TOP_PATCHES, Evidence
 from ..infer.results import Alternative, Result
-from .html import Html, figure, mosaic, page, picture, shortened, table, tag
+from .html import Html, figure, mosaic, note, page, picture, row_of, shortened, table, tag
 
 OUTLINE = (20, 70, 140, 220)
 MOST_OPAQUE = 150  # of 255, so that the tissue shows through
@@ -96,7 +96,7 @@ def _panel(
         name = f"no. {patch} in {slides[patch]}" if slides else f"no. {patch}"
         figures.append(figure(image, f"{name}: {score:.1f}×" if evidence.from_votes else f"{name}: {score:.2f}"))
     unit = "attention, in times an even share" if evidence.from_votes else "probability from that patch alone"
-    columns = [tag("div", tag("p", f"Strongest patches ({unit})", class_="note"), tag("div", *figures, class_="row"))]
+    columns = [tag("div", note(f"Strongest patches ({unit})"), row_of(*figures))]
 
     if overview is not None:
         sheet, boxes = overview
@@ -111,7 +111,7 @@ def _panel(
         image = picture(heat_map, 500, "rival" if evidence.is_rival else "overview")
         columns.insert(0, tag("div", figure(image, legend)))
 
-    return tag("div", tag("h3", _heading(evidence)), tag("div", *columns, class_="row"))
+    return tag("div", tag("h3", _heading(evidence)), row_of(*columns))
 
 
 def _heading(evidence: Evidence) -> str:
@@ -134,7 +134,7 @@ def _figures(result: Result, votes: Sequence[Alternative]) -> Html:
         tables["Statements"].append((f"{one['probability']:.1%}", text, "stated" if one["stated"] else "not stated"))
     for vote in votes:
         tables["Votes"].append((f"{vote['score']:.0%}", vote["caption"]))
-    return tag("div", *(tag("div", tag("h3", title), table([], rows)) for title, rows in tables.items()), class_="row")
+    return row_of(*(tag("div", tag("h3", title), table([], rows)) for title, rows in tables.items()))
 
 
 def photo_section(result: Result, pixels: np.ndarray, words: Sequence[str], maps: np.ndarray) -> Html:
@@ -150,7 +150,7 @@ def photo_section(result: Result, pixels: np.ndarray, words: Sequence[str], maps
         light = Image.fromarray(brightness.astype(np.uint8).reshape(side, side))
         lit = Image.composite(photo, black, light.resize(photo.size, Image.Resampling.BICUBIC))
         figures.append(figure(picture(lit, 136, word), word))
-    return section(result, tag("div", *figures, class_="row"))
+    return section(result, row_of(*figures))
 
 
 # The worklist
@@ -263,10 +263,10 @@ class EvidenceReport:
 
     def _worklist(self) -> list[Html]:
         counts = Counter(row.status for row in self.rows)
-        note = f"{counts['error']:,} failed, {counts['uncertain']:,} uncertain and {counts['ok']:,} ok."
-        note += " Click a heading to sort, and an id for its evidence."
+        remark = f"{counts['error']:,} failed, {counts['uncertain']:,} uncertain and {counts['ok']:,} ok."
+        remark += " Click a heading to sort, and an id for its evidence."
         if not self.is_one_file:
-            note += f" The evidence is in the folder {self.folder.name}, which must stay beside this page."
+            remark += f" The evidence is in the folder {self.folder.name}, which must stay beside this page."
 
         # Photos and some slide models have no subtype, and older photo models no confidence.
         widths = dict(COLUMN_WIDTHS)
@@ -281,7 +281,7 @@ class EvidenceReport:
         head = tag("thead", tag("tr", *headings), onclick=SORT)
         columns = " ".join(f"minmax(0, {width}fr)" for width in widths.values())
         table = tag("table", head, tag("tbody", *lines), id="worklist", style=f"--columns: {columns}")
-        return [tag("style", Html(STYLE)), tag("p", note, class_="note"), table]
+        return [tag("style", Html(STYLE)), note(remark), table]
 
 
 def _reason(result: Result) -> str:

@@ -62,6 +62,19 @@ def _escaped(child: object) -> str:
     return child if isinstance(child, Html) else html.escape(printable(str(child)))
 
 
+def note(text: str) -> Html:
+    return tag("p", text, class_="note")
+
+
+def banner(text: str) -> Html:
+    return tag("p", text, class_="banner")
+
+
+def row_of(*parts: Html) -> Html:
+    """Side by side, as far as they fit."""
+    return tag("div", *parts, class_="row")
+
+
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     lines = [tag("tr", *(tag("th", cell) for cell in header))]
     for row in rows:
@@ -173,7 +186,7 @@ def _made_by(provenance: Mapping[str, Any]) -> Html:
     text = f"Made on {provenance['date']} by {code_in_words(provenance)}."
     if provenance["preset"]:  # a model from before version 0.3 does not record it
         text += f" The model has the preset {provenance['preset']} and the seed {provenance['seed']}."
-    return tag("p", f"{text} Checkpoint SHA-256: {provenance['checkpoint']}.", class_="note")
+    return note(f"{text} Checkpoint SHA-256: {provenance['checkpoint']}.")
 
 
 def page(title: str, about: Mapping[str, Any] | None, parts: Iterable[Html], handler: str = "") -> str:
@@ -183,9 +196,9 @@ def page(title: str, about: Mapping[str, Any] | None, parts: Iterable[Html], han
     """
     meta = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
     head = tag("head", meta, _policy(handler), tag("title", title), tag("style", Html(STYLE)))
-    banner = tag("p", trained_on(about), class_="banner") if about else Html()
+    opening = banner(trained_on(about)) if about else Html()
     footer = _made_by(about["provenance"]) if about and "provenance" in about else Html()
-    body = tag("body", tag("h1", title), banner, *parts, footer)
+    body = tag("body", tag("h1", title), opening, *parts, footer)
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
 

@@ -24,7 +24,7 @@ from plaincap.metrics.clinical import ClinicalScores, Confusion, roc_curve
 
 from ..files import write_text
 from ..scoring import Figures, Item, Scorecard
-from .html import Html, chart, folded, page, picture, table, tag
+from .html import Html, banner, chart, folded, note, page, picture, row_of, table, tag
 
 METRICS = ("BLEU_4", "METEOR", "METEOR_exact_stem", "ROUGE_L", "CIDEr_D")
 SHARES = {"diagnosis_accuracy": "diagnosis right", "exact": "exact", "copied_from_training": "copied from training"}
@@ -51,7 +51,7 @@ CLASS_TITLES = {
     "auroc": "AUROC",
     "ok_share": "marked ok",
 }
-DECIMAL_FIGURES = ("auroc", "f1", "calibration_error")  # the other clinical figures are percentages
+FORMS = {"auroc": ".3f", "f1": ".3f", "calibration_error": ".3f"}  # the other clinical figures are percentages
 BASELINE_NOTES = {
     COMMONEST: "The commonest caption is the training text that occurs most often, and sees no image.",
     TYPICAL: "The typical caption is the training text that shares most words with the others, and sees no image.",
@@ -82,7 +82,7 @@ def training_report(
     """The page, with a section for each kind of figure that the card has."""
     scores = card.figures
     cases = [(item, card.by_item[item.row.id]["CIDEr_D"]) for item in card.with_text]
-    parts = [_what_was_scored(scores, len(cases)), *(tag("p", line, class_="banner") for line in caveats(scores))]
+    parts = [_what_was_scored(scores, len(cases)), *map(banner, caveats(scores))]
     if cases:
         parts += _scoreboard(scores, len(cases))
     if "slides" in scores or "clinical" in scores:
@@ -93,16 +93,14 @@ def training_report(
         parts += _checks(scores["checks"])
     if "by_group" in scores:
         parts += [tag("h2", "By group"), _shares_table(scores["by_group"])]
-    if "comparisons" in scores:
+    if scores.get("comparisons"):
         parts += _comparisons(scores["comparisons"])
     if scores.get("folds"):
         parts += _folds(scores["folds"])
     if log:
         parts += [tag("h2", "Learning curves"), curves(log)]
     if "doubt" in scores:
-        parts.append(
-            tag("div", _uncertainty(scores["doubt"]), _patch_limits(scores.get("patch_limits", [])), class_="row")
-        )
+        parts.append(row_of(_uncertainty(scores["doubt"]), _patch_limits(scores.get("patch_limits", []))))
 
     # With few cases, none is shown as both best and worst.
     ranked = sorted(cases, key=lambda case: -case[1])
@@ -133,7 +131,7 @@ def _what_was_scored(scores: Figures, cases: int) -> Html:
         text += f"; split {scores['split_hash']}"
     if scores.get("references"):
         text += f". The references are {scores['references']}"
-    return tag("p", f"{text}.", class_="note")
+    return note(f"{text}.")
 
 
 def _estimate(value: float | None, interval: Sequence[float] | None = None, form: str = ".3f") -> Html:
@@ -161,14 +159,12 @@ def _scoreboard(scores: Figures, items: int) -> list[Html]:
 
     resampling = f", resampled by {scores['resampled_by']}" if scores.get("resampled_by") else ""
     baselines = dict.fromkeys(text for name, text in BASELINE_NOTES.items() if name in systems)
-    note = " ".join([f"With 95% bootstrap intervals{resampling}.", *baselines])
+    remark = " ".join([f"With 95% bootstrap intervals{resampling}.", *baselines])
     header = ["", *metrics, *(SHARES[share] for share in shares), "distinct captions"]
-    return [tag("h2", "Scores"), table(header, rows), tag("p", note, class_="note"), _blindness(systems, items)]
-
-
-def _blindness(systems: dict[str, Any], items: int) -> Html:
-    sign = blindness(systems, items)
-    return tag("p", f"The model may ignore the image: {sign}.", class_="banner") if sign else Html()
+    parts = [tag("h2", "Scores"), table(header, rows), note(remark)]
+    if sign := blindness(systems, items):
+        parts.append(banner(f"The model may ignore the image: {sign}."))
+    return parts
 
 
 def _diagnosis(scores: Figures) -> list[Html]:
@@ -183,14 +179,12 @@ def _diagnosis(scores: Figures) -> list[Html]:
             rows.append((text, _estimate(slides[key], interval, ".1%")))
     for key, text in CLINICAL_FIGURES.items():
         if clinical.get(key) is not None:
-            form = ".3f" if key in DECIMAL_FIGURES else ".1%"
-            rows.append((text, _estimate(clinical[key], clinical["intervals"][key], form)))
+            rows.append((text, _estimate(clinical[key], clinical["intervals"][key], FORMS.get(key, ".1%"))))
 
     parts = [tag("h2", "Diagnosis"), table(["", "test slides"], rows)]
     if clinical:
         parts += [_clinical_note(clinical, scores.get("resampled_by")), *_classes(clinical)]
-    confusion = clinical.get("confusion") or slides.get("confusion")
-    if confusion:
+    if confusion := clinical.get("confusion") or slides.get("confusion"):
         parts += _confusion(confusion)
     return parts
 
@@ -210,8 +204,7 @@ def _classes(clinical: ClinicalScores) -> list[Html]:
     names = [name for name in CLASS_TITLES if any(scores[name] is not None for scores in classes.values())]
     rows = []
     for subtype, scores in classes.items():
-        forms = {name: ".3f" if name in DECIMAL_FIGURES else ".1%" for name in names}
-        cells = [_estimate(scores[name], scores[f"{name}_interval"], form) for name, form in forms.items()]
+        cells = [_estimate(scores[name], scores[f"{name}_interval"], FORMS.get(name, ".1%")) for name in names]
         rows.append([subtype, scores["slides"], *cells])
     header = ["", "slides", *(CLASS_TITLES[name] for name in names)]
     parts = [tag("h3", "Each subtype against the rest"), table(header, rows)]
@@ -219,7 +212,7 @@ def _classes(clinical: ClinicalScores) -> list[Html]:
     # A high accuracy among the ok slides may rest on the easy diagnoses alone.
     never_ok = [subtype for subtype, scores in classes.items() if scores["ok_share"] == 0]
     if never_ok and clinical["ok_share"]:
-        parts.append(tag("p", f"No slide of these subtypes is ok: {', '.join(never_ok)}.", class_="banner"))
+        parts.append(banner(f"No slide of these subtypes is ok: {', '.join(never_ok)}."))
     return parts
 
 
@@ -232,7 +225,7 @@ def _roc_curves(card: Scorecard) -> list[Html]:
             # The chart can show no finer steps than these, however many the slides.
             points = dict.fromkeys((round(x, 2), round(y, 2)) for x, y in roc_curve(subtype, truth, predictions))
             charts.append(chart(f"{subtype}: sensitivity", "1 − specificity", {"": list(points)}))
-    return [tag("h3", "ROC curves"), tag("div", *charts, class_="row")] if charts else []
+    return [tag("h3", "ROC curves"), row_of(*charts)] if charts else []
 
 
 def _confusion(confusion: Confusion) -> list[Html]:
@@ -258,12 +251,12 @@ def _statements(scores: Figures) -> list[Html]:
     text = f"{scores['nothing_false']:.1%} of the captions have the right diagnosis and nothing false"
     if scores["ok_nothing_false"] is not None:
         text += f", and {scores['ok_nothing_false']:.1%} of those that are ok"
-    note = "The base rate is how often the commonest value of a slide's true subtype is right."
+    remark = "The base rate is how often the commonest value of a slide's true subtype is right."
     return [
         tag("h2", "Statements"),
         tag("p", f"{text}."),
         _shares_table(scores["statements"]),
-        tag("p", note, class_="note"),
+        note(remark),
     ]
 
 
@@ -282,7 +275,7 @@ def _checks(checks: Sequence[Mapping[str, Any]]) -> list[Html]:
     parts = [tag("h3", "Statements that may be made"), table([*header, "above the probability"], made)]
     parts += [tag("h3", "Statements that are never made"), table([*header, "why"], never[:SHOWN_CHECKS])]
     if len(never) > SHOWN_CHECKS:
-        parts.append(tag("p", f"scores.json lists {len(never) - SHOWN_CHECKS:,} more.", class_="note"))
+        parts.append(note(f"scores.json lists {len(never) - SHOWN_CHECKS:,} more."))
     return parts
 
 
@@ -307,8 +300,8 @@ def _folds(figures: dict[str, Any]) -> list[Html]:
         rows.append([name, *(_estimate(value) for value in values)])
     count = max(len(figure["values"]) for figure in figures.values())
     header = ["", "mean", "standard deviation", *(f"fold {number}" for number in range(1, count + 1))]
-    note = "Each fold is scored on its own test slides here. The other sections pool the slides of all the folds."
-    return [tag("h2", "Folds"), table(header, rows), tag("p", note, class_="note")]
+    remark = "Each fold is scored on its own test slides here. The other sections pool the slides of all the folds."
+    return [tag("h2", "Folds"), table(header, rows), note(remark)]
 
 
 def _uncertainty(figures: dict[str, Any]) -> Html:
@@ -360,7 +353,7 @@ def curves(log: Sequence[LogRow]) -> Html:
             lines = {label: points for label, points in both.items() if points}
             if lines:
                 charts.append(chart(f"{stage}: {name}", "epoch", lines))
-    return tag("div", *charts, class_="row")
+    return row_of(*charts)
 
 
 def _points(rows: Sequence[LogRow], name: str) -> list[tuple[float, float]]:
@@ -384,7 +377,7 @@ def show_progress(folder: Path, log: Sequence[LogRow], epochs: int) -> None:
         f"Not finished: {latest['stage']}, epoch {latest['epoch']} of {epochs}, at {time.strftime('%H:%M on %d %b')}. "
         "This page reloads itself."
     )
-    parts = [RELOAD, tag("p", status, class_="banner"), curves(log)]
+    parts = [RELOAD, banner(status), curves(log)]
     if not rest.startswith("</body>"):
         parts.append(tag("h2", "The report from before this training began"))
     live = tag("aside", *parts, id="live")

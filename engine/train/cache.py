@@ -49,20 +49,19 @@ class FeatureCache:
     def __init__(self, root: Path, backbone: torch.nn.Module, paths: Sequence[str], settings: object) -> None:
         weights = digest(tensor.cpu().numpy().tobytes() for tensor in backbone.state_dict().values())
         files = digest(_stamp(path) for path in paths)
-        self.key = digest([weights, files, settings])
-        self.folder = Path(root, self.key)
+        self.folder = Path(root, digest([weights, files, settings]))
 
     def build(
         self,
         count: int,
         read: Callable[[range], T],
-        compute: Callable[[T], torch.Tensor],
+        compute: Callable[[T], Tensor],
         world: World,
         readable: Callable[[int], bool] | None = None,
     ) -> "FeatureCache":
         """Store compute(read(rows)) for rows 0 to count. A NaN row is computed again once it is `readable`."""
-        name = self.key if world.dtype == torch.float32 else f"{self.key}-{world.precision}"
-        self.folder = self.folder.with_name(name)
+        if world.dtype != torch.float32:
+            self.folder = Path(f"{self.folder}-{world.precision}")
         self.folder.mkdir(parents=True, exist_ok=True)
 
         # The ranks divide the blocks. Each then fills in what its own disk lacks, as machines may not share one.
@@ -99,23 +98,20 @@ class FeatureCache:
         return not any(readable(rows[gap]) for gap in gaps)
 
     @torch.no_grad()
-    def _fill(
-        self, todo: list[range], batches: Iterable[T], compute: Callable[[T], torch.Tensor], world: World
-    ) -> None:
+    def _fill(self, todo: list[range], batches: Iterable[T], compute: Callable[[T], Tensor], world: World) -> None:
         progress = Progress("images", len(todo) * BLOCK)
         start = time.monotonic()
         for done, (rows, batch) in enumerate(zip(todo, batches, strict=True), 1):
             with world.autocast():
                 features = compute(batch).half().cpu().numpy()
             if done == 1:  # the first block shows what the rest will take
-                self._announce(features.nbytes * len(todo) * world.size, (time.monotonic() - start) * len(todo))
+                size = features.nbytes * len(todo) * world.size
+                wait = duration((time.monotonic() - start) * len(todo))
+                notice(f"caching features in {self.folder}: {size / 1e6:,.0f} MB to write, about {wait}")
+                if size > shutil.disk_usage(self.folder).free:
+                    raise OSError(f"{self.folder}: no room for {size / 1e9:.1f} GB; put --cache on another disk")
             write_whole(self._file(rows.start // BLOCK), partial(np.save, arr=features))
             progress.update(done * BLOCK, "caching features")
-
-    def _announce(self, size: int, seconds: float) -> None:
-        notice(f"caching features in {self.folder}: {size / 1e6:,.0f} MB to write, about {duration(seconds)}")
-        if size > shutil.disk_usage(self.folder).free:
-            raise OSError(f"{self.folder}: no room for {size / 1e9:.1f} GB; put --cache on another disk")
 
 
 def refuse_overflow(features: Tensor, world: World) -> Tensor:
@@ -171,8 +167,7 @@ def cached(
         pixels, unreadable = (world.send(torch.from_numpy(part)) for part in block)
         by_view = []
         for view in range(pre["views"]):
-            views = torch.full((len(pixels),), view, device=world.device)
-            by_view.append(quick.features(pixels, views))
+            by_view.append(quick.features(pixels, torch.full((len(pixels),), view, device=world.device)))
         features = torch.stack(by_view, dim=1)  # [patches, views, width]
         refuse_overflow(features[~unreadable], world)
         return features.masked_fill(unreadable[:, None, None], torch.nan)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from plaincap.data.bags import Bag
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.patients import patient_of
-from plaincap.data.sampling import Plan
+from plaincap.data.sampling import Plan, Stream
 from plaincap.data.statements import field_names, has_nothing_false, verdicts
 from plaincap.data.tables.table import Row
 from plaincap.metrics.bleu import bleu, bleu_counts
@@ -25,16 +26,17 @@ from plaincap.metrics.diagnosis import Rule, stated
 from plaincap.metrics.tokenizer import tokenize
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.sgmt import SGMT
+from plaincap.nets.whole import Patches
 from plaincap.nets.whole_decoder import WholeSGMT
 
 from ..console import Progress, notice
 from ..devices import World
-from ..infer.results import CAPTIONS, REPORTS
+from ..infer.results import CAPTIONS, REPORTS, attempt
 from ..infer.uncertainty import Decoded, Uncertainty, trusted_rule
 from ..infer.voting import encode_slides, vote_on_slides
+from ..infer.whole import patches_of
 from ..infer.whole_decoder import decode_slides
-from .run_folder import name_fault
-from .slide_data import EMPTY_BATCH, Note, TrainingSlide, UnreadableBatch, subtype_id
+from .slide_data import EMPTY_BATCH, TRAINING_DRAW, Note, TrainingSlide, UnreadableBatch, subtype_id
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,6 +53,7 @@ NOTHING_IS_OK = 1.01  # a threshold above any confidence
 THRESHOLDS_TRIED = 1000  # at most
 SIGNIFICANCE = 0.01  # stricter than is usual, since the validation data has also picked the best epoch
 NEVER_OK = "every caption will be uncertain"
+TOO_FEW_TRUE = f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them"
 
 
 class UnreadablePart(InputError):
@@ -63,7 +66,7 @@ class Evaluator:
 
     checkpoint: Checkpoint
     world: World
-    note: Note = name_fault
+    note: Note
 
     @property
     def model(self) -> SlideModel:
@@ -74,6 +77,10 @@ class Evaluator:
     def views(self) -> int:
         return self.checkpoint.preprocessing["views"]
 
+    @property
+    def seed(self) -> int:
+        return self.checkpoint.decoding["seed"]
+
     def read(
         self, slides: Sequence[TrainingSlide], keep: Callable[[Decoded], T], length: int | None = None, **changes: int
     ) -> list[tuple[TrainingSlide, T]]:
@@ -82,45 +89,44 @@ class Evaluator:
         A `length` cuts the captions short, and `changes` are to the checkpoint's decoding.
         """
         checkpoint = replace(self.checkpoint, decoding=self.checkpoint.decoding | changes)
-        decode: Callable[..., Iterator[Decoded | Exception]] = (
-            decode_slides if isinstance(self.model, WholeSGMT) else vote_on_slides
-        )
+        decode: Callable = decode_slides if isinstance(self.model, WholeSGMT) else vote_on_slides
         return self._share(lambda bags: decode(checkpoint, bags, self.world, length=length), keep, slides)
 
     def one_by_one(self, work: Callable[[Bag], T], slides: Sequence[TrainingSlide]) -> list[tuple[TrainingSlide, T]]:
         """Each slide for which `work` raises no user's error, with what it gives."""
+        return self._share(lambda bags: (attempt(work, bag) for bag in bags), lambda outcome: outcome, slides)
 
-        def attempt(bag: Bag) -> T | Exception:
+    def stream_batch(
+        self, slides: Sequence[TrainingSlide], keep: Callable[[Iterator[Patches]], T], epoch: int
+    ) -> list[tuple[TrainingSlide, T]]:
+        """A batch for a model that reads every patch: each slide, with what `keep` takes from its features' chunks."""
+        kept = []
+        for slide in slides:
             try:
-                return work(bag)
+                stream = Stream(slide.bag, self.views, self.seed, epoch, TRAINING_DRAW, mapper=self.world.ahead)
+                kept.append((slide, keep(patches_of(self.model, stream, self.world))))
             except INPUT_ERRORS as error:
-                return error
-
-        return self._share(lambda bags: map(attempt, bags), lambda outcome: outcome, slides)
-
-    def means(self, slides: Sequence[TrainingSlide]) -> dict[str, Tensor]:
-        """By id, the mean feature of a sample of the slide's patches."""
-        self.model.eval()
-        plan = Plan(MEAN_PATCHES, 1, self.views)
-        encoded = self._share(
-            lambda bags: encode_slides(self.model, bags, plan, self.checkpoint.decoding["seed"], self.world),
-            lambda slide: slide.features.mean(0).cpu(),
-            slides,
-        )
-        return {slide.row.id: mean for slide, mean in encoded}
+                self.note(slide.row.id, str(error))
+                continue
+            for why in stream.unreadable:
+                self.note(slide.row.id, why)
+        if not kept:
+            raise UnreadableBatch(EMPTY_BATCH)
+        return kept
 
     def nearest(self, slides: Sequence[TrainingSlide], train: Sequence[TrainingSlide]) -> dict[str, str]:
         """By id, the text of the training slide whose mean feature is most like the slide's."""
-        known = self.means(train)
-        means = self.means(slides)
-        texts = [slide.row.text for slide in train if slide.row.id in known]
-        theirs = torch.stack(list(known.values()))
+        plan = Plan(MEAN_PATCHES, 1, self.views)
+        known = self._encode(train, plan, lambda features: features.mean(0))
+        asked = self._encode(slides, plan, lambda features: features.mean(0))
+        theirs = torch.stack([mean for _, mean in known])
 
         def direction(features: Tensor) -> Tensor:
             return F.normalize((features - theirs.mean(0)) / (theirs.std(0, correction=0) + 1e-6), dim=-1)
 
-        likeness = direction(torch.stack(list(means.values()))) @ direction(theirs).T
-        return {name: texts[best] for name, best in zip(means, likeness.argmax(1).tolist(), strict=True)}
+        likeness = direction(torch.stack([mean for _, mean in asked])) @ direction(theirs).T
+        texts = [known[best][0].row.text for best in likeness.argmax(1).tolist()]
+        return {slide.row.id: text for (slide, _), text in zip(asked, texts, strict=True)}
 
     def features(self, slides: Sequence[TrainingSlide]) -> Tensor:
         """The backbone's features of a sample of patches, as many from each slide."""
@@ -134,15 +140,13 @@ class Evaluator:
         # Small bags are drawn several times, in other orientations.
         total = sum(len(slide.bag) for slide in slides)
         draws = max(1, min(8, patches * len(slides) // total))
-        plan = Plan(patches, draws, self.views)
+        return self._encode(slides, Plan(patches, draws, self.views), lambda features: features)
 
-        self.model.eval()
-        seed = self.checkpoint.decoding["seed"]
-        return self._share(
-            lambda bags: encode_slides(self.model, bags, plan, seed, self.world),
-            lambda slide: slide.features.cpu(),
-            slides,
-        )
+    def _encode(
+        self, slides: Sequence[TrainingSlide], plan: Plan, keep: Callable[[Tensor], Tensor]
+    ) -> list[tuple[TrainingSlide, Tensor]]:
+        encode = partial(encode_slides, self.model.eval(), plan=plan, seed=self.seed, world=self.world)
+        return self._share(encode, lambda slide: keep(slide.features).cpu(), slides)
 
     def quick_scores(self, slides: Sequence[TrainingSlide], **changes: int) -> dict[str, float]:
         """With one vote: the captions' scores and, if there is one, the subtype head's. Whole reports take too long."""
@@ -180,12 +184,9 @@ class Evaluator:
                 yield {name: float(value) for name, value in values.items()}
 
         groups = [list(slides[start : start + batch]) for start in range(0, len(slides), batch)]
-        measured = []
-        sizes = []
-        for group, values in zip(groups, self.world.share(work, groups), strict=True):
-            if values:
-                measured.append(values)
-                sizes.append(len(group))
+        measured = self.world.share(work, groups)
+        sizes = [len(group) for group, values in zip(groups, measured, strict=True) if values]
+        measured = [values for values in measured if values]
         if not measured:
             raise UnreadableBatch(EMPTY_BATCH)
         return {name: fmean([values[name] for values in measured], sizes) for name in measured[0]}
@@ -257,14 +258,10 @@ def calibrate_decoder(
     uncertainty.farthest = farthest_familiar([one.distance for slide, one in measured if slide.row.id not in fitted])
 
     # The temperature, from the slides whose subtype is known.
-    logits = []
-    labels = []
-    for slide, one in measured:
-        if one.logits is not None and evaluator.truth(slide) >= 0:
-            logits.append(one.logits)
-            labels.append(evaluator.truth(slide))
-    if labels:
-        uncertainty.temperature = fit_temperature(torch.stack(logits), torch.tensor(labels))
+    labels = torch.tensor([evaluator.truth(slide) for slide, _ in measured])
+    logits = [one.logits for _, one in measured if one.logits is not None]  # of every slide, or of none
+    if logits and (known := labels >= 0).any():
+        uncertainty.temperature = fit_temperature(torch.stack(logits)[known], labels[known])
 
     # A caption is judged by its diagnosis, or word for word. Where neither is possible, the head stands in.
     is_free_text = checkpoint.about.get("text", CAPTIONS) != CAPTIONS
@@ -273,10 +270,10 @@ def calibrate_decoder(
     right = []
     true = []  # whether the slide's own row also bears out all that the caption says
     answers: list[str | int] = []  # slides that have the same answer are all got right by one guess
-    for slide, one in measured:
-        by_head = evaluator.truth(slide) >= 0 and (head_alone or not can_judge)
+    for (slide, one), label in zip(measured, labels.tolist(), strict=True):
+        by_head = label >= 0 and (head_alone or not can_judge)
         if by_head and one.logits is not None:
-            right.append(int(one.logits.argmax()) == evaluator.truth(slide))
+            right.append(int(one.logits.argmax()) == label)
         else:
             right.append(is_right(checkpoint.rule, one.caption, slide.row))
 
@@ -286,7 +283,7 @@ def calibrate_decoder(
         if checkpoint.rule and slide.row.subtype:
             answers.append(slide.row.subtype)
         else:
-            answers.append(evaluator.truth(slide) if by_head else tokenize(slide.row.text))
+            answers.append(label if by_head else tokenize(slide.row.text))
 
     confidences = [uncertainty.confidence(one.logits, one.likelihood, one.agreement) for _, one in measured]
     for_caution = cautious_threshold(confidences, true, caution)
@@ -380,7 +377,7 @@ def require_proof(uncertainty: Uncertainty, right: Sequence[float], chance: floa
     if not is_proven(right, chance, NEVER_OK):
         uncertainty.threshold = NOTHING_IS_OK
     elif uncertainty.threshold > 1:
-        notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
+        notice(TOO_FEW_TRUE)
 
 
 def is_right(rule: Rule | None, caption: str, row: Row) -> bool:

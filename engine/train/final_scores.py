@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from PIL import Image
 
-from plaincap.data.bags import Bag, pixels_of
+from plaincap.data.bags import pixels_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.images import open_image
 from plaincap.data.patients import copies_in_test, site_of
@@ -70,15 +71,6 @@ TESTED_FILE = "tested.json"  # a fold's test slides, for pooling
 SLIDES_REMEDY = "train on more slides or for more --epochs, and check that the texts describe what the slides show"
 
 
-class UncertaintyScores(TypedDict):
-    """The entry "doubt" in scores.json: how often the model is sure, and how often it is then right."""
-
-    ok_share: float  # of the slides, those whose status is "ok"
-    ok_accuracy: float | None  # among those slides; None if there are none
-    mean_agreement: float  # among a slide's votes
-    curve: list[tuple[float, float]]  # the coverage and the accuracy at each threshold of confidence
-
-
 class Answer(TypedDict):
     """One system's caption for one slide."""
 
@@ -98,14 +90,6 @@ class Tested(TypedDict):
     unit: str | None  # see unit_of
     answers: dict[str, Answer]  # by system
     row: NotRequired[dict[str, Any]]  # more of its line of the table; not in format 2
-
-
-class CoveragePoint(NamedTuple):
-    """What one threshold of confidence would keep."""
-
-    threshold: float
-    coverage: float  # the share of slides that reach it
-    accuracy: float  # of those slides
 
 
 def publish(
@@ -134,61 +118,60 @@ def print_examples(items: Sequence[Item]) -> None:
 
 
 def report_slides(
-    run: Run,
-    evaluator: Evaluator,
-    parts: dict[str, list[TrainingSlide]],
-    log: list[LogRow],
-    checks: Sequence[Check] = (),
+    run: Run, evaluator: Evaluator, parts: dict[str, list[TrainingSlide]], log: list[LogRow], checks: list[Check]
 ) -> None:
     """All ranks must call this together."""
     # Scores and baselines go by the table's own texts, whatever was learnt of them.
     parts = {part: [replace(slide, row=slide.original) for slide in slides] for part, slides in parts.items()}
-    train = parts["train"]
-    test = parts["test"]
-
+    test = {slide.row.id: slide for slide in parts["test"]}
     checkpoint = evaluator.checkpoint
-    judged = _results(evaluator, test)
-    readable = [slide for slide in test if slide.row.id in judged and judged[slide.row.id].status != "error"]
+
+    judged = _results(evaluator, parts["test"])
+    readable = [test[name] for name, result in judged.items() if result.status != "error"]
     sweep = _patch_limits(evaluator, readable)
-    nearest = evaluator.nearest(readable, train) if readable else {}
+    nearest = evaluator.nearest(readable, parts["train"]) if readable else {}
     run.unreadable.share()
     if run.world.rank > 0:
         return
 
     # A slide that cannot be read counts as wrong.
-    rows = [slide.row for slide in test]
-    for name in {row.id for row in rows} - judged.keys():
-        judged[name] = Result.failure(name, run.unreadable.known[name]["why"])
-    results = [judged[row.id].to_dict() for row in rows]
+    results = [judged.get(name) or Result.failure(name, run.unreadable.known[name]["why"]) for name in test]
+    failed = [result.id for result in results if result.status == "error"]
 
     # Say which split and which texts these are.
-    split = {slide.row.id: part for part, slides in parts.items() for slide in slides}
-    scores: Figures = {"references": CAPTIONS}
-    failed = [row.id for row in rows if judged[row.id].status == "error"]
-    scores |= _about_the_split([slide.row for slides in parts.values() for slide in slides], split, failed)
-
-    # Score the model beside the baselines.
-    training = [slide.row for slide in train]
-    tested = records_of_test(checkpoint.rule, results, rows, training, [nearest.get(row.id, "") for row in rows])
-    for slide, row in zip(tested, rows, strict=True):
-        slide["row"] = {"subtype": row.subtype, "lines": row.lines, "cells": row.cells, "group": site_of(row)}
+    rows = {part: [slide.row for slide in slides] for part, slides in parts.items()}
+    split = {row.id: part for part in rows for row in rows[part]}
+    scores = {"references": CAPTIONS, **_about_the_split(list(chain(*rows.values())), split, failed)}
     if checks:
         scores["checks"] = checks
-    if run.record.get("fixed", {}).get("folds"):
+
+    # Score the model beside the baselines.
+    lines = [result.to_dict() for result in results]
+    borrowed = [nearest.get(name, "") for name in test]
+    tested = records_of_test(checkpoint.rule, lines, rows["test"], rows["train"], borrowed)
+    if run.record["fixed"]["folds"]:
         run.write_json(TESTED_FILE, tested)
-    card = score_tested(tested) if tested else Scorecard()
-    scores = card.figures = scores | card.figures | ({"patch_limits": sweep} if tested else {})
+    card = Scorecard()
+    if tested:
+        card = score_tested(tested)
+        card.figures["patch_limits"] = sweep
+    scores = card.figures = scores | card.figures
     if checkpoint.rule and "slides" in scores:
         warn_of_poor_rule(checkpoint.rule, scores["slides"]["rule_accuracy_on_references"], notice)
 
-    bags = {slide.row.id: slide.bag for slide in test}
-    predictions = predictions_in(tested)
-    publish(
-        run.folder, "Training report", checkpoint.about, card, predictions, log, lambda name: _some_patches(bags[name])
-    )
+    def show(name: str) -> Image.Image | None:
+        """Up to nine patches, evenly spaced. Features have none, unless their slide file is at hand."""
+        bag = test[name].bag
+        try:
+            pixels = pixels_of(bag, list(range(0, len(bag), len(bag) // 9 + 1)))
+        except INPUT_ERRORS:  # a picture is not worth the report
+            return None
+        return mosaic(list(pixels.values()))[0] if pixels else None
+
+    publish(run.folder, "Training report", checkpoint.about, card, predictions_in(tested), log, show)
     run.finish()
-    print_examples(card.with_text)
     if tested:
+        print_examples(card.with_text)
         print_scores(scores)
         warn_if_blind(scores, len(tested), SLIDES_REMEDY)
 
@@ -248,15 +231,24 @@ def score_tested(tested: Sequence[Tested]) -> Scorecard:
             groups=[slide["unit"] for slide in labelled],
         )
 
+    # How well the status "ok" picks out the captions that are right.
     right = [slide["answers"][MODEL]["right"] for slide in tested]
-    card.figures["doubt"] = uncertainty_scores([slide["result"] for slide in tested], right)
+    right_when_ok = [slide["answers"][MODEL]["right"] for slide in tested if slide["result"]["status"] == "ok"]
+    curve = coverage_curve([slide["result"].get("confidence", 0.0) for slide in tested], right)
+    card.figures["doubt"] = {
+        "ok_share": len(right_when_ok) / len(tested),
+        "ok_accuracy": fmean(right_when_ok) if right_when_ok else None,
+        "mean_agreement": fmean(slide["result"].get("agreement", 0.0) for slide in tested),
+        "curve": [(coverage, accuracy) for _, coverage, accuracy in curve],
+    }
     return card
 
 
 def predictions_in(tested: Sequence[Tested]) -> list[dict[str, Any]]:
     """The entries of predictions.json."""
     predictions = []
-    for result in (slide["result"] for slide in tested):
+    for slide in tested:
+        result = slide["result"]
         kept = {name: result[name] for name in KEPT_FIELDS if name in result}
         predictions.append({"image_id": result["id"], "caption": result.get("caption", ""), **kept})
     return predictions
@@ -346,27 +338,15 @@ def _patch_limits(evaluator: Evaluator, test: Sequence[TrainingSlide]) -> list[d
     return [{"patches": limit} | evaluator.quick_scores(test, patches=limit) for limit in limits]
 
 
-def _some_patches(bag: Bag) -> Image.Image | None:
-    """Up to nine, evenly spaced, as one picture. Features have none, unless their slide file is at hand."""
-    try:
-        pixels = pixels_of(bag, list(range(0, len(bag), len(bag) // 9 + 1)))
-    except INPUT_ERRORS:  # a picture is not worth the report
-        return None
-    if not pixels:
-        return None
-    sheet, _ = mosaic(list(pixels.values()))
-    return sheet
-
-
-def coverage_curve(confidences: Sequence[float], right: Sequence[bool]) -> list[CoveragePoint]:
-    """A point for each distinct confidence, highest first."""
+def coverage_curve(confidences: Sequence[float], right: Sequence[bool]) -> list[tuple[float, float, float]]:
+    """Each distinct confidence, highest first, with the share of the slides that reach it, and their accuracy."""
     surest_first = sorted(zip(confidences, right, strict=True), reverse=True)
     points = {}
     correct = 0
     for kept, (confidence, hit) in enumerate(surest_first, start=1):
         correct += hit
         # A slide of the same confidence replaces this point, so that equals are kept or dropped together.
-        points[confidence] = CoveragePoint(confidence, coverage=kept / len(right), accuracy=correct / kept)
+        points[confidence] = (confidence, kept / len(right), correct / kept)
     return list(points.values())
 
 
@@ -383,34 +363,20 @@ def warn_of_poor_rule(rule: Rule, on_references: float, notice: Callable[[str], 
     )
 
 
-def uncertainty_scores(results: Sequence[Mapping[str, Any]], right: Sequence[bool]) -> UncertaintyScores:
-    """How well the status "ok" picks out the captions that are right."""
-    right_when_ok = [good for result, good in zip(results, right, strict=True) if result["status"] == "ok"]
-    curve = coverage_curve([result.get("confidence", 0.0) for result in results], right)
-    return UncertaintyScores(
-        ok_share=len(right_when_ok) / len(results),
-        ok_accuracy=fmean(right_when_ok) if right_when_ok else None,
-        mean_agreement=fmean(result.get("agreement", 0.0) for result in results),
-        curve=[(coverage, accuracy) for _, coverage, accuracy in curve],
-    )
-
-
 def records_of_test(
     rule: Rule | None,
-    results: Sequence[Mapping[str, Any]],
+    results: Sequence[dict[str, Any]],
     test: Sequence[Row],
     train: Sequence[Row],
-    nearest: Sequence[str] | None = None,
+    nearest: Sequence[str] = (),
 ) -> list[Tested]:
     """caption.py's results on the test slides, beside the baselines' captions, with what the rule reads in each."""
-    if nearest is not None and len(nearest) != len(test):
-        raise ValueError(f"nearest has {len(nearest)} texts for {len(test)} test slides; give one for each")
     if not test:
         return []
     training = [row.text for row in train if row.text]
 
     systems = {MODEL: [result.get("caption", "") for result in results]}  # a failure has none
-    if nearest is not None:
+    if nearest:
         systems[NEAREST] = list(nearest)
     if rule and any(row.subtype for row in test):
         train_subtypes = [row.subtype or "" for row in train if row.text]
@@ -429,12 +395,13 @@ def records_of_test(
     tested = []
     for i, (result, row) in enumerate(zip(results, test, strict=True)):
         slide = Tested(
-            result=dict(result),
+            result=result,
             reference=row.text,
             subtype=row.subtype if rule else None,
             reference_states=read(row.text),
             unit=unit_of(row),
             answers={name: answer(captions[i], row) for name, captions in systems.items()},
+            row={"subtype": row.subtype, "lines": row.lines, "cells": row.cells, "group": site_of(row)},
         )
         tested.append(slide)
     return tested
@@ -467,11 +434,9 @@ def report_folds(out: Path, folders: Sequence[Path], world: World) -> None:
     scores["split_hash"] = split_hash({slide["result"]["id"]: str(slide["result"]["fold"]) for slide in tested})
     scores["references"] = by_fold[0]["references"]
     scores["folds"] = _spread(by_fold)
-    unscored = sorted(name for fold in by_fold for name in fold.get("unscored", []))
-    if unscored:
+    if unscored := sorted(name for fold in by_fold for name in fold.get("unscored", [])):
         scores["unscored"] = unscored
-    copies = {name: other for fold in by_fold for name, other in fold.get("copies", {}).items()}
-    if copies:
+    if copies := {name: other for fold in by_fold for name, other in fold.get("copies", {}).items()}:
         scores["copies"] = copies
 
     about = read_checkpoint(folders[0] / "model.pt")["about"]

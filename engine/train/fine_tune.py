@@ -1,26 +1,29 @@
 """--init: a run that starts from another run's model.pt.
 
 `follow_init` gives the flags that agree with the file, before the run opens. run.json keeps what the file said, so a
-run that has begun no longer needs it. `adapted` gives a new run its model, with room for more words and subtypes.
+run that has begun no longer needs it. `adapted` gives a new run its model, with room for more words and subtypes;
+`continued_classifier` does that for --preset whole.
 """
 
 import argparse
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from plaincap.data.catalogue import Catalogue
 from plaincap.data.errors import InputError
 from plaincap.data.features import Encoding, encoding_of
+from plaincap.data.patients import SharedStatements
 from plaincap.data.tables.cells import examples
 from plaincap.data.tables.table import Row, respelled
 from plaincap.data.vocab import Vocab, pieces
-from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, names_an_encoder, read_checkpoint
+from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, read_checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import SGMT, SGMTConfig
@@ -33,6 +36,7 @@ from ..devices import World
 from ..files import file_digest
 from ..flags import TrainingParser, changed
 from .run_folder import Run, earlier_record
+from .whole_checks import catalogue_for
 
 SHAPE = ("backbone", "width", "heads", "hidden", "layers")
 # Fields of a config on which no weight depends. Each has a flag of the same name.
@@ -44,11 +48,11 @@ WHY_UNUSED = "--init gives the architecture and the weights"
 
 RAREST = 0.25  # a new word starts as likely as this share of the old words, the rarest
 HANDICAP = 4.0  # a new subtype's logit starts this far under the mean of the old ones
+LEARNT = ("weight", "bias", "probe_weight", "probe_bias")  # of a classifier; each is [folds, classes, ...]
 State = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Initial:
+class Initial(NamedTuple):
     """The `init` part of run.json."""
 
     file: str
@@ -75,7 +79,13 @@ def follow_init(parser: TrainingParser, args: argparse.Namespace, world: World) 
         parser.set_aside([*flags, *FOR_NEW_MODELS, "min_count"], WHY_UNUSED)
         return changed(args, **flags)
     else:
-        initial = _read_initial(parser, args)
+        flags = _flags_of(args.init, parser.kind)
+        if args.out.resolve() in (args.init.parent.resolve(), args.init.resolve().parent):
+            raise InputError(
+                f"{args.out} holds the --init file, and this run would write over its own; use another --out"
+            )
+        preset = _nearest_preset(parser, flags) if parser.preset_is_open else args.preset
+        initial = Initial(str(args.init), file_digest(args.init).hex(), preset, flags)
 
     if parser.preset_is_open:
         notice(f"the defaults are those of --preset {initial.preset}, to suit {args.init}")
@@ -89,7 +99,7 @@ def follow_init(parser: TrainingParser, args: argparse.Namespace, world: World) 
     parser.set_aside(unused + [name for name in differing if name not in winning], WHY_UNUSED)
 
     decided = {name: value for name, value in initial.flags.items() if name not in winning}
-    return changed(args, initial=asdict(initial), **decided)
+    return changed(args, initial=initial._asdict(), **decided)
 
 
 def check_features(path: Path, features: int, encoding: Encoding) -> None:
@@ -138,22 +148,21 @@ def adapted(
 
     # What may change without a weight changing.
     model = start.model
+    assert not isinstance(model, SlideClassifier)
     settings = {name: getattr(args, name) for name in WITHOUT_WEIGHTS[start.kind]}
     longest = max((len(tokens) for tokens in tokenised), default=0)
-    assert not isinstance(model, SlideClassifier)
     settings["length"] = max(model.config.length, longest + 1)  # with the end token
     if isinstance(model, SGMT):
         settings["window"] = model.config.window or window
     if isinstance(model, WholeSGMT) and captions:  # a model of version 0.2 that trains on is no longer corrected
         settings["own_words"] = False
-    if names_an_encoder(model) and model.config.encoder:
+    if isinstance(model, WholeSGMT | PTSN) and model.config.encoder:
         settings["encoder"] = model.config.encoder | {"source": from_anywhere(args.weights)}
 
     preprocessing = dict(start.preprocessing)
     if isinstance(model, SGMT) and not model.config.features:
         preprocessing["views"] = args.views
 
-    assert not isinstance(model, SlideClassifier)
     torch.manual_seed(args.seed)
     return replace(
         start,
@@ -174,12 +183,9 @@ def from_anywhere(source: str) -> str:
 
 def _new_words(vocab: Vocab, captions: Sequence[Sequence[str]], min_count: int) -> list[str]:
     """Those that the vocabulary lacks and that are common enough, commonest first."""
-    counts: Counter[str] = Counter()
-    for tokens in captions:
-        counts.update(tokens)
-    lacking = [word for word in counts if word not in vocab.ids]
+    counts = Counter(word for tokens in captions for word in tokens)
+    lacking = sorted(counts.keys() - vocab.ids.keys(), key=lambda word: (-counts[word], word))
     added = [word for word in lacking if counts[word] >= min_count]
-    added.sort(key=lambda word: (-counts[word], word))
 
     text = f"words added to the model's {len(vocab):,}: {len(added):,}"
     if added:
@@ -193,21 +199,12 @@ def _new_words(vocab: Vocab, captions: Sequence[Sequence[str]], min_count: int) 
 
 def new_subtypes(known: list[str], subtypes: Iterable[str]) -> list[str]:
     added = sorted(set(subtypes) - set(known))
-    if not added:
-        return []
-    if not known:
+    if added and not known:
         notice("the model was trained without subtypes, so it learns the table's captions but not its subtypes")
         return []
-    notice(f"subtypes added to the model's {len(known)}: {len(added)} ({examples(added)})")
+    if added:
+        notice(f"subtypes added to the model's {len(known)}: {len(added)} ({examples(added)})")
     return added
-
-
-def _read_initial(parser: TrainingParser, args: argparse.Namespace) -> Initial:
-    flags = _flags_of(args.init, parser.kind)
-    if args.out.resolve() in (args.init.parent.resolve(), args.init.resolve().parent):
-        raise InputError(f"{args.out} holds the --init file, and this run would write over its own; use another --out")
-    preset = _nearest_preset(parser, flags) if parser.preset_is_open else args.preset
-    return Initial(str(args.init), file_digest(args.init).hex(), preset, flags)
 
 
 def _nearest_preset(parser: TrainingParser, flags: dict[str, Any]) -> str:
@@ -230,8 +227,10 @@ def _flags_of(path: Path, kind: str) -> dict[str, Any]:
 
         config = saved["config"]
         if catalogue := saved.get("catalogue"):
-            flags = {"backbone": config["backbone"], "feature_dropout": config["feature_dropout"], "freeze": "backbone"}
-            flags |= {
+            flags = {
+                "backbone": config["backbone"],
+                "feature_dropout": config["feature_dropout"],
+                "freeze": "backbone",
                 "text": "findings",
                 "fields": catalogue["fields"] or None,
                 "given": list(catalogue["given"]) or None,
@@ -244,13 +243,14 @@ def _flags_of(path: Path, kind: str) -> dict[str, Any]:
             flags["prototypes"] = "-".join(str(count) for count in config["prototypes"]) or "none"
             return flags
 
-        flags["every_patch"] = "diagnoses" in config or bool(catalogue)
-        flags["subtype_token"] = bool(saved.get("subtypes"))
-        flags["stages"] = "".join(str(stage) for stage in config["stages"])
-        flags["patch_size"] = saved["preprocessing"]["size"]
-        flags["mpp"] = saved["preprocessing"]["mpp"]
-        flags["views"] = saved["preprocessing"]["views"]
-        return flags
+        return flags | {
+            "every_patch": "diagnoses" in config or bool(catalogue),
+            "subtype_token": bool(saved.get("subtypes")),
+            "stages": "".join(map(str, config["stages"])),
+            "patch_size": saved["preprocessing"]["size"],
+            "mpp": saved["preprocessing"]["mpp"],
+            "views": saved["preprocessing"]["views"],
+        }
     except (KeyError, TypeError) as error:
         raise InputError(f"{path}: some of its settings are missing; copy the run's model.pt again") from error
 
@@ -360,3 +360,57 @@ def _add_diagnoses(state: State, fresh: State, known: int, count: int) -> None:
 
 def _insert(rows: Tensor, place: int, new_rows: Tensor) -> Tensor:
     return torch.cat([rows[:place], new_rows, rows[place:]])
+
+
+def continued_classifier(
+    rows: Sequence[Row], shared: SharedStatements, folds: int, args: argparse.Namespace
+) -> Checkpoint:
+    """The --init model with this table's statements and subtypes. Every fold begins as its average."""
+    start = load_checkpoint(args.init, weights=args.weights)
+    old = start.model
+    assert isinstance(old, SlideClassifier) and start.catalogue
+    encoder = old.config.encoder and old.config.encoder | {"source": from_anywhere(args.weights)}
+    preprocessing = start.preprocessing | ({} if old.config.features else {"views": args.views})
+    if args.epochs == 0:
+        old.config = replace(old.config, encoder=encoder)
+        return replace(start, preprocessing=preprocessing, doubt=None)
+
+    # A diagnosis that this table lacks keeps its wording, and its place among the given values.
+    earlier = Catalogue.of(start.catalogue)
+    subtypes = start.subtypes + new_subtypes(start.subtypes, [row.subtype for row in rows if row.subtype])
+    catalogue = catalogue_for(rows, subtypes, shared, args)
+    for number, subtype in enumerate(start.subtypes):
+        if sum(row.subtype == subtype for row in rows) < shared.least:
+            wording = earlier.wordings[number]
+            catalogue.wordings[number] = replace(wording, order=wording.defining)
+    for column, seen in catalogue.given.items():
+        for value, classes in earlier.given.get(column, {}).items():
+            seen[value] = sorted({*seen.get(value, []), *(one for one in classes if one < len(earlier.wordings))})
+
+    config = replace(
+        old.config, heads=catalogue.sizes, folds=folds, feature_dropout=args.feature_dropout, encoder=encoder
+    )
+    model = SlideClassifier(config)
+    model.backbone = old.backbone
+    model.centre.copy_(old.centre)
+    model.spread.copy_(old.spread)
+
+    # Each class that both have brings its weights.
+    theirs = _classes(earlier)
+    for key, number in _classes(catalogue).items():
+        if key in theirs:
+            for name in LEARNT:
+                getattr(model, name).data[:, number] = old.of_fold(getattr(old, name)[:, theirs[key]], None)
+    diagnoses = len(earlier.wordings)
+    model.region_limits[:diagnoses, :diagnoses] = old.region_limits[:diagnoses, :diagnoses]
+    return replace(
+        start, model=model, preprocessing=preprocessing, subtypes=subtypes, doubt=None, catalogue=catalogue.to_dict()
+    )
+
+
+def _classes(catalogue: Catalogue) -> dict[object, int]:
+    """The number of each diagnosis and statement, by what it is."""
+    numbers: dict[object, int] = {diagnosis: diagnosis for diagnosis in range(len(catalogue.wordings))}
+    for first, head in catalogue.numbered():
+        numbers |= {(head.diagnosis, one.key): number for number, one in enumerate(head.statements, first)}
+    return numbers

@@ -11,7 +11,7 @@ import signal
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -39,7 +39,7 @@ class Stage:
     items: int
     load: Callable[[list[int], int], Sequence[Any]]  # items, epoch -> batch. Runs in a thread: no global randomness
     loss: Callable[..., dict[str, Tensor]]  # *batch -> "loss", a mean over items, and whatever else to log
-    validate: Callable[[], dict[str, float]]  # its first value picks the best epoch; higher is better
+    validate: Callable[[], dict[str, float]] | None  # its first value picks the best epoch; higher is better
     groups: list[dict[str, Any]]  # AdamW's parameter groups, each with its peak "lr"
     schedule: Callable[[float], float]  # epochs done -> share of the peak rate
     epochs: int
@@ -91,8 +91,7 @@ def fit(model: nn.Module, stage: Stage, run: Run, before: Sequence[LogRow] = ())
     with _held_signals() as signals:
         while at.epoch < stage.epochs:
             epochs_without_gain = at.epoch - at.best_epoch
-            out_of_patience = stage.patience > 0 and epochs_without_gain >= stage.patience
-            if at.best and out_of_patience:
+            if at.best and 0 < stage.patience <= epochs_without_gain:
                 break
             loop.train_epoch(signals)
             loop.validate()
@@ -162,7 +161,10 @@ class _Loop:
             heading = f"{stage.name} {at.epoch + 1}/{stage.epochs} | loss {shown_loss:.4g}"
             self.progress.update(self._items_done(), heading)
             self.stop_if_asked(signals)
-            self._save_if_due()
+
+            allowed = min(stage.save_every, UNSAVED_AT_VALIDATION) if at.seen == stage.items else stage.save_every
+            if time.monotonic() - self.last_save > allowed:
+                self.save()
 
         # In fp16 a short epoch may be skipped whole while the scaler finds its scale.
         failures = int(self.update.failures)
@@ -177,7 +179,7 @@ class _Loop:
         at = self.at
         self.world.copy_buffers(self.model)
         self.model.eval()
-        scores = self.stage.validate()
+        scores = self.stage.validate() if self.stage.validate else {}
         self.run.unreadable.share()
 
         # A tie goes to the later weights, but is no gain. Without validation data every epoch counts as one.
@@ -230,13 +232,6 @@ class _Loop:
         number = signals[0] if signals else signal.SIGTERM
         raise SystemExit(128 + number)  # the shell's code for death by a signal
 
-    def _save_if_due(self) -> None:
-        allowed = self.stage.save_every
-        if self.at.seen == self.stage.items:
-            allowed = min(allowed, UNSAVED_AT_VALIDATION)
-        if time.monotonic() - self.last_save > allowed:
-            self.save()
-
     def _items_done(self) -> int:
         return self.at.epoch * self.stage.items + self.at.seen
 
@@ -244,9 +239,8 @@ class _Loop:
         sums = self.at.sums
         updates = sums.get("updates", 0)
         for name, value in values.items():
-            if name not in sums:  # a run may resume inside an epoch with code that logs one more value
-                sums[name] = value * updates
-            sums[name] = sums[name] + value
+            # A run may resume inside an epoch with code that logs one more value.
+            sums[name] = (sums[name] if name in sums else value * updates) + value
         sums["updates"] = updates + 1
 
     def _means(self) -> dict[str, float]:
@@ -326,13 +320,6 @@ class _Loss(nn.Module):
         return self.loss(*batch)
 
 
-def _new_scaler(world: World) -> torch.amp.GradScaler:
-    if world.dtype == torch.float16:
-        return torch.amp.GradScaler(world.device.type)
-    # bf16 and fp32 need no scaling. On a GPU a scaler still serves, as it can skip a bad step without waiting.
-    return torch.amp.GradScaler(world.device.type, init_scale=1.0, enabled=world.device.type == "cuda")
-
-
 def _distributed(net: nn.Module) -> DistributedDataParallel:
     """Ranks exchange gradients, but not buffers: `fit` copies those before each validation."""
     accepted = inspect.signature(DistributedDataParallel).parameters
@@ -357,9 +344,12 @@ class Updater:
         self.world = world
         self.optimizer = torch.optim.AdamW([dict(group) for group in groups], fused=True)
         self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self.scaler = _new_scaler(world)
         self.scales_loss = world.dtype == torch.float16
-        self.net: nn.Module = _Loss(model, loss)
+        if self.scales_loss:
+            self.scaler = torch.amp.GradScaler(world.device.type)
+        else:  # bf16 and fp32 need no scaling. On a GPU a scaler still serves, to skip a bad step without waiting
+            self.scaler = torch.amp.GradScaler(world.device.type, init_scale=1.0, enabled=world.device.type == "cuda")
+        self.net: Any = _Loss(model, loss)
         if world.size > 1:
             self.net = _distributed(self.net)
         self.failures = torch.zeros((), device=world.device)  # non-finite updates in a row
@@ -376,7 +366,7 @@ class Updater:
 
         # Sum the batches' gradients. Ranks exchange theirs after the last one only.
         for number, (batch, weight) in enumerate(batches, 1):
-            with self._exchanging(number == len(batches)):
+            with self.net.no_sync() if self.world.size > 1 and number < len(batches) else nullcontext():
                 with self.world.autocast():
                     values = self.net(*[self.world.send(part) for part in batch])
                 with without_cudnn_attention():  # checkpointing repeats some of the forward pass, by the same kernels
@@ -392,8 +382,3 @@ class Updater:
 
         self.failures = torch.where(finite, 0, self.failures + 1)
         return {name: value.detach().float().nan_to_num(0, 0, 0) for name, value in values.items()}
-
-    def _exchanging(self, now: bool) -> AbstractContextManager:
-        if isinstance(self.net, DistributedDataParallel) and not now:
-            return self.net.no_sync()
-        return nullcontext()

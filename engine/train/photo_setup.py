@@ -15,7 +15,7 @@ from plaincap.data.tables.cells import examples
 from plaincap.data.tables.photos import Photo
 from plaincap.data.tables.table import Row
 from plaincap.data.vocab import PAD, Vocab
-from plaincap.nets.backbones import BACKBONES, PHOTO_BACKBONES
+from plaincap.nets.backbones import BACKBONES
 from plaincap.nets.encoders import FOUNDATION
 from plaincap.nets.prototypes import build_tree, concept_words
 from plaincap.nets.ptsn import PTSN
@@ -26,8 +26,6 @@ from .photo_data import Reader, readable
 from .run_folder import Run, Texts
 from .slide_setup import note_privacy
 
-PRETRAINED = {name: BACKBONES[name].weights for name in PHOTO_BACKBONES if BACKBONES[name].weights}
-PRETRAINED[FOUNDATION] = "facebook/dinov2-small"
 UNCROPPED_SIZE = 384  # the authors test Swin-L, at this size, on whole pictures
 
 # For `fit_new_words`
@@ -87,8 +85,9 @@ def with_texts(photos: Sequence[Photo], texts: Texts) -> list[Photo]:
 
 
 def weights_source(args: argparse.Namespace) -> str:
-    source = args.weights or PRETRAINED.get(args.backbone)
-    if source is None:
+    published = "facebook/dinov2-small" if args.backbone == FOUNDATION else BACKBONES[args.backbone].weights
+    source = args.weights or published
+    if not source:
         raise InputError(f"no weights are published for --backbone {args.backbone}; give --weights FILE or random")
     if source != "random" and args.backbone == "tiny":
         raise InputError("--backbone tiny trains from scratch; drop --weights, or start from a run with --init")
@@ -134,12 +133,8 @@ def fit_new_words(model: PTSN, count: int, vocab: Vocab, read: Reader, photos: S
     """
     head = model.decoder.head.weight.detach()
     known = len(head) - count
-
-    def fitted() -> Tensor:
-        states, targets = _states(model, vocab, read, photos, world)
-        return _fit_rows(head.cpu(), known, states, targets)
-
-    head[known:] = world.from_first(fitted).to(head.device)
+    fitted = world.from_first(lambda: _fit_rows(head.cpu(), known, *_states(model, vocab, read, photos, world)))
+    head[known:] = fitted.to(head.device)
 
 
 @torch.no_grad()

@@ -55,6 +55,7 @@ RUN_FILES = (
 NOT_FOR_TRAINING = ("data", "files", "images", "cache")  # the free settings that scoring a finished run also uses
 RESUME_FILES = {"epochs": "resume.pt", "scst_epochs": "resume-scst.pt"}  # by the flag that sets the stage's length
 PARTS = ("train", "val", "test")
+IN_SETUP = ("vocabulary", "preprocessing", "subtypes", "rule", "catalogue", "details")  # of a Checkpoint's fields
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,14 @@ class Fingerprint:
     @classmethod
     def of_slides(cls, rows: Sequence[Row], sources: Mapping[str, Source], older_run: bool) -> "Fingerprint":
         """An `older_run`, of format 1 or 2, knows nothing of line breaks."""
-        labels = {row.id: _spelled(row) for row in rows}
+        labels = {}
         for row in rows:
+            # As format 1 hashes a row. It is spelled out so that a new field of Row changes no fingerprint.
+            group = "" if row.group is None else f", group={row.group!a}"
+            labels[row.id] = (
+                f"SlideRow(id={row.id!a}, text={row.text!a}, subtype={row.subtype!a}, "
+                f"patient={row.patient!a}, split={row.split!a}{group})"
+            )
             if not older_run and (row.lines or row.cells):
                 labels[row.id] += ascii([row.lines, sorted(row.cells.items())])
         files = {row.id: sources[row.id].files for row in rows}
@@ -77,8 +84,9 @@ class Fingerprint:
 
     @classmethod
     def of_photos(cls, photos: Sequence[Photo]) -> "Fingerprint":
-        labels: dict[str, tuple[object, ...]] = {photo.id: (photo.captions, photo.split) for photo in photos}
+        labels: dict[str, tuple[object, ...]] = {}
         for photo in photos:
+            labels[photo.id] = (photo.captions, photo.split)
             if photo.data_set:  # its name is part of the ids
                 labels[photo.id] += (photo.data_set,)
         files = {photo.id: [str(photo.path)] for photo in photos}
@@ -93,15 +101,6 @@ class Fingerprint:
             sample = middle_bytes(files[len(files) // 2])
             items[name] = {"labels": digest([self.labels[name]]), "files": digest([sizes, sample])}
         return items
-
-
-def _spelled(row: Row) -> str:
-    """A row as format 1 hashes it. It is spelled out here so that a new field of SlideRow changes no fingerprint."""
-    group = "" if row.group is None else f", group={row.group!a}"
-    return (
-        f"SlideRow(id={row.id!a}, text={row.text!a}, subtype={row.subtype!a}, "
-        f"patient={row.patient!a}, split={row.split!a}{group})"
-    )
 
 
 def name_fault(name: str, why: str) -> None:
@@ -195,16 +194,7 @@ class Run:
 
     def load(self, name: str) -> dict[str, Any] | None:
         """What `save` wrote, on every rank; None if there is no such file."""
-        return self.world.from_first(lambda: self._read(name))
-
-    def _read(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name
-        if not path.exists():
-            return None
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # what torch raises depends on where the bytes stop making sense
-            raise InputError(f"{path}: cut off or damaged; restore it, or start again in another --out") from error
+        return self.world.from_first(lambda: _read(self.folder / name))
 
     def finish(self) -> None:
         made_by = provenance(self.record.get("provenance", {}), [self.folder / "model.pt"])
@@ -289,12 +279,9 @@ class Run:
         if not before or not changed:
             raise InputError(refusal)
 
-        def is_mended(name: str) -> bool:
-            if name not in self.unreadable.known:
-                return False
-            return name not in now or now[name]["labels"] == before[name]["labels"]
-
-        others = [name for name in changed if not is_mended(name)]
+        unreadable = self.unreadable.known.keys() & changed
+        mended = {name for name in unreadable if name not in now or now[name]["labels"] == before[name]["labels"]}
+        others = [name for name in changed if name not in mended]
         if others:
             raise InputError(f"{refusal}, or put back what has changed ({examples(others)})")
 
@@ -308,7 +295,7 @@ class Run:
             if not finished:
                 if key == "scst_epochs" and wanted == 0:  # the first stage's weights are still there
                     continue
-                saved = self._read(RESUME_FILES[key])
+                saved = _read(self.folder / RESUME_FILES[key])
                 count = saved["position"]["epoch"] + bool(saved["position"]["seen"]) if saved else 0
                 state = "has already reached"
             if wanted < count:
@@ -324,6 +311,15 @@ class Run:
             notice(f"not used: {', '.join(as_flag(key) for key in ignored)}, because training is finished")
         for key in ignored:
             free[key] = trained_with[key]
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # what torch raises depends on where the bytes stop making sense
+        raise InputError(f"{path}: cut off or damaged; restore it, or start again in another --out") from error
 
 
 def _is_whole(path: Path) -> bool:
@@ -391,8 +387,7 @@ def open_run(
     `defaults` are the flags' own, and stand for the settings of a folder that is older than a flag.
     """
     run = Run(folder, world, fingerprint)
-    run.record = _as_stored(settings)
-    run.record["format"] = RUN_FORMAT
+    run.record = _as_stored(settings) | {"format": RUN_FORMAT}
     with ExitStack() as stack:
         if world.rank == 0:
             run.folder.mkdir(parents=True, exist_ok=True)
@@ -441,20 +436,12 @@ class Setup:
 
 
 def save_setup(run: Run, setup: Setup) -> None:
-    checkpoint = setup.checkpoint
-    state = {
-        "kind": checkpoint.kind,
-        "config": vars(checkpoint.model.config),
-        "vocabulary": checkpoint.vocabulary,
-        "preprocessing": checkpoint.preprocessing,
-        "subtypes": checkpoint.subtypes,
-        "rule": checkpoint.rule,
+    state = {name: getattr(setup.checkpoint, name) for name in ("kind", *IN_SETUP)} | {
+        "config": vars(setup.checkpoint.model.config),
         "split": setup.split,
         "tissue": setup.tissue,
         "labels": {name: label._asdict() for name, label in setup.labels.items()},
         "texts": vars(setup.texts),
-        "catalogue": checkpoint.catalogue,
-        "details": checkpoint.details,
         "folds": setup.folds,
     }
     run.unreadable.share()
@@ -473,17 +460,8 @@ def load_setup(run: Run) -> Setup | None:
     load_state(model, resume["model"], run.folder / "resume.pt")
     if names_an_encoder(model):
         model.load_encoder()
-    checkpoint = Checkpoint(
-        model=model,
-        vocabulary=saved["vocabulary"],
-        preprocessing=saved["preprocessing"],
-        decoding={},  # these two follow the flags of each call
-        about={},
-        subtypes=saved["subtypes"],
-        rule=saved["rule"],
-        details=saved.get("details"),
-        catalogue=saved.get("catalogue"),
-    )
+    # `decoding` and `about` follow the flags of each call.
+    checkpoint = Checkpoint(model, decoding={}, about={}, **{name: saved[name] for name in IN_SETUP if name in saved})
 
     left_out = [name for name in run.fingerprint.files if name not in saved["split"]]
     if left_out:

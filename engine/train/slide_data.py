@@ -1,41 +1,37 @@
 """The slides that SGMT trains on: from a table and its files to bags and batches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.bags import Bag, CaseBag, Refused, SlideFile, bags_in, open_bag, usual_size
+from plaincap.data.bags import Bag, CaseBag, Refused, SlideFile, bags_in, open_bag
 from plaincap.data.discovery.slides import KINDS, Source, case_of, find_table, match_table, slides_of
 from plaincap.data.discovery.walk import LARGEST_PATCH
 from plaincap.data.errors import INPUT_ERRORS, InputError, MissingExtra
 from plaincap.data.features import UNKNOWN_ENCODING, Encoding, encoding_of, read_header
 from plaincap.data.patients import link_patients
-from plaincap.data.sampling import Plan, Sample, Stream, sample
+from plaincap.data.sampling import Plan, Sample, sample
 from plaincap.data.tables.annotations import name_unused_splits
 from plaincap.data.tables.cells import Columns
 from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, respelled, subtype_column
 from plaincap.data.vocab import Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel
 from plaincap.nets.layers import PAD
-from plaincap.nets.whole import Patches
 
 from ..console import notice
-from ..devices import World
 from ..infer.voting import stack_draws
-from ..infer.whole import patches_of
 from ..migrate import bags_of_older_run
-from .run_folder import Fingerprint, Label, Setup, name_fault
+from .run_folder import Fingerprint, Label, Run, Setup
 
-T = TypeVar("T")
 Note = Callable[[str, str], None]  # takes a slide's id, and why a file of it cannot be read
 EMPTY_BATCH = "no slide of a batch can be read; mend the files named above, and the same command resumes"
 TRAINING_DRAW = 1  # added to a draw's seed, to tell it from the draws of inference
@@ -51,6 +47,7 @@ class TrainingSlide:
     bag: Bag  # its patches
     original: Row  # the same with the table's own text
     label: Label | None = None  # for a decoder that reads every patch
+    fold: int = 0  # for a classifier: the one of its folds that holds this slide out
 
 
 @dataclass(frozen=True)
@@ -98,8 +95,22 @@ class Cohort:
         return cls(table, link_patients(rows, slide_files), sources, slide_mpp, older_run, columns)
 
     def introduce(self, mpp: float) -> None:
-        for line in understood(self.table, self.sources, mpp, self.slide_mpp):
-            notice(line)
+        """Say how many slides and cases there are, in which files, and at what scale."""
+        sources = list(self.sources.values())
+        count = f"{sum(len(slides_of(source)) for source in sources):,} slides"
+        if any(source.slides for source in sources):
+            count = f"{len(sources):,} cases of {count}"
+        files = [file for source in sources for file in source.files]
+        what = "patches" if self.kind == "patches" else KINDS[self.kind]
+        notice(f"{self.table}: {count}, in {len(files):,} {what} such as {files[0]}")
+
+        if self.kind == "features":
+            notice("features are used as they are, at the scale at which they were made")
+        elif self.kind == "patches":
+            notice(f"the patches are taken to be at {mpp:g} microns per pixel (--mpp)")
+        else:
+            scale = "the scale that each records" + (f" or else {self.slide_mpp:g}" if self.slide_mpp else "")
+            notice(f"the slides are read at {mpp:g} microns per pixel (--mpp), from {scale}")
         if "subtype" not in (self.columns or {}) and (column := subtype_column(self.table, self.columns)):
             notice(f"the column {column!r} is taken as the subtype; if no slide shows that, give --columns subtype=")
 
@@ -116,10 +127,6 @@ class Cohort:
     def fingerprint(self) -> Fingerprint:
         return Fingerprint.of_slides(self.rows, self.sources, self.older_run)
 
-    def feature_width(self) -> int:
-        """0 unless the slides are features."""
-        return usual_size(self.sources.values()) if self.kind == "features" else 0
-
     def encoding(self) -> Encoding:
         """How the feature files were made, as far as they say. Files that were made in two ways are refused."""
         first_with: dict[str, tuple[Encoding, str]] = {}
@@ -132,9 +139,6 @@ class Cohort:
             if one.differs_from(other):
                 raise InputError(f"{file} is by {one}, but {other_file} is by {other}; extract all in one way")
         return max((one for one, _ in first_with.values()), key=lambda one: sum(map(bool, one)), default=Encoding())
-
-    def patch_size(self, for_slide_files: int) -> int:
-        return usual_size(self.sources.values()) if self.kind == "patches" else for_slide_files
 
     def bags(self, size: int, mpp: float, features: int, encoding: Encoding = UNKNOWN_ENCODING) -> list[Bag]:
         """One for each row, for a model of patches `size` pixels wide at `mpp`, or of `features`."""
@@ -159,7 +163,7 @@ class Cohort:
             # A test slide that still cannot be read stays, as a failure.
             if setup.split[row.id] == "test" and row.id in faults and (why := why_unreadable(bag)):
                 bag = Refused(row.id, why)
-            slides.append(TrainingSlide(row, bag, given, setup.labels.get(row.id)))
+            slides.append(TrainingSlide(row, bag, given, setup.labels.get(row.id), setup.folds.get(row.id, 0)))
         return slides
 
 
@@ -182,27 +186,25 @@ def _fault(bag: Bag, why: str) -> str:
     return f"{bag.id}: {why.replace('--mpp', '--slide-mpp')}"  # the flag's name in training
 
 
-def open_slides(rows: Sequence[Row], bags: Sequence[Bag], world: World, note: Note = name_fault) -> list[TrainingSlide]:
-    """The slides that can be read. Ranks share the search for tissue, whose result stays with the bag."""
+def readable_bags(bags: Sequence[Bag], run: Run) -> list[Bag]:
+    """Ranks share the search for tissue, whose result stays with the bag."""
 
     def check(bag: Bag) -> Bag | None:
-        why = why_unreadable(bag)
-        if why:
-            note(bag.id, why)
+        if why := why_unreadable(bag):
+            run.unreadable.note(bag.id, why)
             return None
         if isinstance(bag, CaseBag):
             for why in bag.left_out:
-                note(bag.id, _fault(bag, why))
+                run.unreadable.note(bag.id, _fault(bag, why))
         return bag
 
-    checked = world.share(lambda mine: world.ahead(check, mine), bags)
-    return [TrainingSlide(row, bag, row) for row, bag in zip(rows, checked, strict=True) if bag is not None]
+    return [bag for bag in run.world.share(lambda mine: run.world.ahead(check, mine), bags) if bag is not None]
 
 
-def tissue_of(slides: Sequence[TrainingSlide]) -> dict[str, Tensor]:
+def tissue_of(bags: Sequence[Bag]) -> dict[str, Tensor]:
     """What the search for tissue found in each slide file, as rows of x and y. A case's rows end in their slide."""
     tissue = {}
-    for bag in (slide.bag for slide in slides):
+    for bag in bags:
         if isinstance(bag, SlideFile):
             tissue[bag.id] = torch.tensor(bag.places.copy(), dtype=torch.int32)
         elif isinstance(bag, CaseBag) and not bag.left_out:
@@ -257,32 +259,6 @@ def draw_batch(
     )
 
 
-def stream_batch(
-    slides: Sequence[TrainingSlide],
-    model: SlideModel,
-    keep: Callable[[Iterator[Patches]], T],
-    views: int,
-    seed: int,
-    epoch: int,
-    world: World,
-    note: Note,
-) -> list[tuple[TrainingSlide, T]]:
-    """The same for a model that reads every patch: each slide, with what `keep` takes from its chunks of features."""
-    kept = []
-    for slide in slides:
-        try:
-            stream = Stream(slide.bag, views, seed, epoch, TRAINING_DRAW, mapper=world.ahead)
-            kept.append((slide, keep(patches_of(model, stream, world))))
-        except INPUT_ERRORS as error:
-            note(slide.row.id, str(error))
-            continue
-        for why in stream.unreadable:
-            note(slide.row.id, why)
-    if not kept:
-        raise UnreadableBatch(EMPTY_BATCH)
-    return kept
-
-
 def subtype_id(names: list[str], row: Row) -> int:
     """-1 stands for a subtype that is blank, or that the model does not know."""
     return names.index(row.subtype) if row.subtype in names else -1
@@ -304,8 +280,7 @@ def match_rows(
 
     bag_rows = []
     bag_sources: dict[str, Source] = {}
-    for name in sorted(members):
-        own = members[name]
+    for name, own in sorted(members.items()):
         bag_rows.append(replace(case_row(name, own), aliases=(*(row.id for row in own), *missing[name])))
         if own[0].id in bag_of:
             slides = [slide for row in own for slide in slides_of(sources[row.id])]
@@ -313,25 +288,6 @@ def match_rows(
         else:
             bag_sources[name] = sources[name]
     return bag_rows, bag_sources
-
-
-def understood(table: Path, sources: dict[str, Source], mpp: float, slide_mpp: float | None) -> list[str]:
-    """For the start of training: how many slides and cases there are, in which files, and at what scale."""
-    first = next(iter(sources.values()))
-    slides = sum(len(slides_of(source)) for source in sources.values())
-    files = sum(len(source.files) for source in sources.values())
-    has_cases = any(source.slides for source in sources.values())
-    count = f"{len(sources):,} cases of {slides:,} slides" if has_cases else f"{slides:,} slides"
-
-    if first.kind == "features":
-        scale = "features are used as they are, at the scale at which they were made"
-    elif first.kind == "patches":
-        scale = f"the patches are taken to be at {mpp:g} microns per pixel (--mpp)"
-    else:
-        scale = f"the slides are read at {mpp:g} microns per pixel (--mpp), from the scale that each records"
-        scale += f" or else {slide_mpp:g}" if slide_mpp else ""
-    what = "patches" if first.kind == "patches" else KINDS[first.kind]
-    return [f"{table}: {count}, in {files:,} {what} such as {first.files[0]}", scale]
 
 
 def mean_length(captions: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a new run on slides begins with: the split, the inputs' form, the texts, and any weights from --init.
+"""What a new run on slides begins with: the split, the inputs' form, the texts, and the rule that reads them.
 
 Of each text a model learns its shared statements, or all its sentences but those with a rare word.
 """
@@ -11,36 +11,34 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from plaincap.data.catalogue import Catalogue, examples_of, learn_catalogue
+from plaincap.data.bags import usual_size
 from plaincap.data.errors import InputError
-from plaincap.data.patients import SharedStatements, SharedWords, enough_patients, patient_of, site_of
-from plaincap.data.split import Part, balanced, refuse_divided_patients, rows_of, shuffled_groups, split_rows
+from plaincap.data.patients import SharedStatements, SharedWords, enough_patients, patient_of
+from plaincap.data.split import refuse_divided_patients, split_rows
 from plaincap.data.statements import (
     Statement,
     are_reports,
     as_sentence,
     in_one_line,
     keeping,
-    mentions,
     statements_in,
     statements_of,
 )
 from plaincap.data.tables.cells import column_key, examples
 from plaincap.data.tables.table import Row
-from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, learn_rule, parse
+from plaincap.metrics.diagnosis import TRUSTED_ACCURACY, Rule, learn_rule
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
 from plaincap.nets.encoders import FOUNDATION, NamedEncoder
 from plaincap.nets.weights import load_strict, read_weights
-from plaincap.nets.whole import SlideClassifier
 from plaincap.nets.whole_decoder import WholeSGMT
 
 from ..console import notice
 from ..flags import split_seed
 from ..infer.results import CAPTIONS, FINDINGS, REPORTS
 from .evaluate import accuracy
-from .fine_tune import adapted, check_features, from_anywhere, new_subtypes, with_its_subtypes
+from .fine_tune import adapted, check_features, with_its_subtypes
 from .run_folder import Run, Texts
-from .slide_data import Cohort, open_slides, tissue_of
+from .slide_data import Cohort, readable_bags, tissue_of
 
 LONG_TEXT = 256  # tokens. For longer texts, the decoder looks only
 DECODER_WINDOW = 32  # this many words back
@@ -71,25 +69,29 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
     if not begun_in_format_1 and not part_of:
         refuse_divided_patients(cohort.rows)
         part_of = split_rows(cohort.rows, split_seed(args), notice)
-    features = cohort.feature_width()
+    features = usual_size(cohort.sources.values()) if cohort.kind == "features" else 0
     encoding = cohort.encoding()
     encoder = None
     if args.init:
         check_features(args.init, features, encoding)
     elif args.backbone == FOUNDATION and not features:
         encoder = NamedEncoder.find(args.weights)
-    size = args.patch_size or cohort.patch_size(encoder.patch_size if encoder else SLIDE_FILE_PATCH)
+    size = args.patch_size
+    if not size and cohort.kind == "patches":
+        size = usual_size(cohort.sources.values())
+    elif not size:
+        size = encoder.patch_size if encoder else SLIDE_FILE_PATCH
 
     # Leave out the slides that cannot be read. In the test part they stay, and count as wrong.
-    slides = open_slides(cohort.rows, cohort.bags(size, args.mpp, features), run.world, run.unreadable.note)
+    bags = readable_bags(cohort.bags(size, args.mpp, features), run)
     if split is None:
         assert part_of is not None
-        readable = {slide.row.id for slide in slides}
+        readable = {bag.id for bag in bags}
         split = {name: part for name, part in part_of.items() if name in readable or part == "test"}
     if not any(split.get(row.id) == "train" for row in cohort.rows):
         raise InputError(f"{cohort.table}: no training slide can be read; mend the files named above")
 
-    patches = sum(len(slide.bag) for slide in slides if slide.row.id in split)
+    patches = sum(len(bag) for bag in bags if bag.id in split)
     preprocessing = {"size": size, "mpp": args.mpp, "views": views_for(args, patches, features)}
     if any(encoding):  # slide files will be read as these features' were
         preprocessing |= {
@@ -98,46 +100,40 @@ def plan_study(cohort: Cohort, args: argparse.Namespace, run: Run, part_of: dict
             "encoding": encoding._asdict(),
         }
     rows = with_its_subtypes(args.init, cohort.rows) if args.init else cohort.rows
-    return Study(rows, split, tissue_of(slides), preprocessing, features, encoder, begun_in_format_1)
+    return Study(rows, split, tissue_of(bags), preprocessing, features, encoder, begun_in_format_1)
 
 
-def diagnosis_rule(training: Sequence[Row]) -> Rule | None:
-    """The diagnosis classifier, if there are subtypes."""
+def diagnosis_rule(training: Sequence[Row], subtypes: Sequence[str] = ()) -> Rule | None:
+    """The diagnosis classifier, if there are subtypes. It knows those `subtypes` that the rows lack by their names."""
     rows = [row for row in training if row.subtype]
+    present = {row.subtype for row in rows}
+    rows += [Row(name, name, name) for name in subtypes if name not in present]
     if not rows:
         return None
-    return learn_rule(
-        [row.text for row in rows], [row.subtype or "" for row in rows], [patient_of(row) for row in rows]
-    )
+    return learn_rule([row.text for row in rows], [row.subtype or "" for row in rows], list(map(patient_of, rows)))
 
 
-def rule_with_names(training: Sequence[Row], subtypes: Sequence[str]) -> Rule | None:
-    """It knows a subtype that these rows lack by its name."""
-    present = {row.subtype for row in training}
-    return diagnosis_rule([*training, *(Row(name, name, name) for name in subtypes if name not in present)])
-
-
-def _reads_each_subtype(rule: Rule | None, rows: Sequence[Row]) -> bool:
-    for subtype in {row.subtype for row in rows}:
-        own = [row for row in rows if row.subtype == subtype]
-        if rule is None or accuracy(rule, [row.text for row in own], own) < TRUSTED_ACCURACY:
-            return False
-    return True
+def rule_for_scoring(taught: Sequence[Row], subtypes: Sequence[str], least: int) -> Rule | None:
+    """The diagnosis classifier only scores the test slides, where it must read whole texts as well."""
+    private = without_rare_words(taught, least)
+    rows = [replace(row, text=in_one_line(private[row.id]) or row.subtype or "") for row in taught]
+    return diagnosis_rule(rows, subtypes)
 
 
 def continued_decoder(args: argparse.Namespace, run: Run, training: list[Row], window: int) -> Checkpoint:
     """The --init model, grown to hold this table's words and subtypes unless it is only to be recalibrated."""
     if args.epochs == 0:
-        checkpoint = adapted(args, run, [])
-    else:
-        labelled = [row for row in training if row.subtype]
-        checkpoint = adapted(
-            args, run, [row.text for row in training], [row.subtype or "" for row in labelled], window=window
-        )
+        training = []
+        window = 0
+    subtypes = {row.subtype for row in training if row.subtype}
+    checkpoint = adapted(args, run, [row.text for row in training], subtypes, window=window)
 
-        # A diagnosis classifier that cannot read this table is learnt again.
-        if not _reads_each_subtype(checkpoint.rule, labelled):
-            checkpoint.rule = rule_with_names(training, checkpoint.subtypes)
+    # A diagnosis classifier that cannot read one of this table's subtypes is learnt again.
+    for subtype in subtypes:
+        own = [row for row in training if row.subtype == subtype]
+        if checkpoint.rule is None or accuracy(checkpoint.rule, [row.text for row in own], own) < TRUSTED_ACCURACY:
+            checkpoint.rule = diagnosis_rule(training, checkpoint.subtypes)
+            break
 
     model = checkpoint.model
     if isinstance(model, WholeSGMT):
@@ -176,21 +172,31 @@ def views_for(args: argparse.Namespace, patches: int, features: int) -> int:
 def decoder_texts(study: Study, args: argparse.Namespace, run: Run) -> Texts:
     """What a decoder learns to write. It comes from the training slides alone."""
     training = study.rows_in("train")
-    least = args.min_patients or enough_patients(training)
+    kind = REPORTS if are_reports(row.text for row in training) else CAPTIONS
     if study.begun_in_format_1:
-        return Texts(kind=kind_of(training))
-
+        return Texts(kind=kind)
     if args.text == "findings":
-        kept = shared_findings(study.rows, SharedStatements(training, least), fields=[])
-        write_findings(run, study.rows, kept, study.split)
-        return taught_texts(training, kept, FINDINGS)
+        _, texts = statements_to_learn(study, training, args, run)
+        return texts
 
+    least = args.min_patients or enough_patients(training)
     kept = without_rare_words(training, least)
     changed = sum(kept[row.id] != row.report for row in training)
     note_privacy(changed, least)
     if changed:
-        write_findings(run, study.rows, kept, study.split)
-    return taught_texts(training, kept, kind_of(training))
+        write_findings(run, study, kept)
+    return taught_texts(training, kept, kind)
+
+
+def statements_to_learn(
+    study: Study, learners: Sequence[Row], args: argparse.Namespace, run: Run
+) -> tuple[SharedStatements, Texts]:
+    """Those that enough of the learners' patients share, and each text cut down to them."""
+    fields = args.fields or []
+    shared = SharedStatements(learners, args.min_patients or enough_patients(learners), fields)
+    kept = shared_findings(study.rows, shared, fields)
+    write_findings(run, study, kept)
+    return shared, taught_texts(learners, kept, FINDINGS)
 
 
 def note_privacy(changed: int, least: int) -> None:
@@ -199,10 +205,6 @@ def note_privacy(changed: int, least: int) -> None:
             f"{changed:,} training texts lose a sentence with a date, a record number, or a word that under {least} "
             "patients use (--min-patients)"
         )
-
-
-def kind_of(training: Sequence[Row]) -> str:
-    return REPORTS if are_reports(row.text for row in training) else CAPTIONS
 
 
 def shared_findings(rows: Sequence[Row], shared: SharedStatements, fields: Sequence[str]) -> dict[str, str]:
@@ -259,8 +261,9 @@ def taught_texts(training: Sequence[Row], kept: Mapping[str, str], kind: str) ->
     return Texts({row.id: texts[row.id] for row in training if texts[row.id] != row.text}, kind)
 
 
-def write_findings(run: Run, rows: Sequence[Row], kept: Mapping[str, str], split: dict[str, str]) -> None:
+def write_findings(run: Run, study: Study, kept: Mapping[str, str]) -> None:
     """Each report beside what is kept of it, as a table that training can read."""
+    rows = study.rows
     header = ["id", "subtype", "patient", "split", "text", "original"]
     if any(row.aliases not in ((), (row.id,)) for row in rows):  # a case's files go by the ids of its slides
         header.append("case")
@@ -268,118 +271,10 @@ def write_findings(run: Run, rows: Sequence[Row], kept: Mapping[str, str], split
 
     lines = [header]
     for row in rows:
-        if row.id in split:
+        if part := study.split.get(row.id):
             text = kept.get(row.id, row.report) or as_sentence(row.subtype or "")
-            cells = {**row.cells, "subtype": row.subtype, "patient": row.patient, "split": split[row.id]}
+            cells = {**row.cells, "subtype": row.subtype, "patient": row.patient, "split": part}
             cells |= {"text": text, "original": row.report, "case": row.id}
             for slide in row.aliases or [row.id]:
                 lines.append([slide, *(cells.get(name) or "" for name in header[1:])])
     run.write_csv("findings.csv", lines)
-
-
-# For --preset whole: its folds, and the statements that it may learn
-
-FOLDS = 5
-LEARNT = ("weight", "bias", "probe_weight", "probe_bias")  # each is [folds, classes, ...]
-
-
-def held_out_folds(rows: Sequence[Row], seed: int, group: str | None) -> dict[str, int]:
-    """id -> the fold that holds it out. Sites stay whole if there are several, and patients always do."""
-    groups = shuffled_groups([replace(row, group=site_of(row)) for row in rows], seed)
-    unit = "patients"
-    if len(groups) < 2:
-        groups = shuffled_groups([replace(row, group=None) for row in rows], seed)
-    elif any(site_of(row) for row in rows):
-        unit = f"values of the column {group or 'site'!r}" + ("" if group else ", which is taken to be the hospital")
-    if len(groups) < 2:
-        raise InputError("statements are checked on held-out patients, and the table has one to train on; add more")
-
-    count = min(FOLDS, len(groups))
-    notice(f"{count} folds over the training and validation slides hold out {unit}")
-    folds = balanced(groups, [Part(share=1)] * count)
-    return {row.id: fold for fold, members in enumerate(folds) for row in rows_of(members)}
-
-
-def states(text: str, name: str) -> bool:
-    """Whether a text has a subtype's name, and does not only deny it."""
-    if not mentions(text, name):
-        return False
-    words = parse(text)
-    denied = {word.text for word in words if word.denied} - {word.text for word in words if not word.denied}
-    return not any(word.text in denied for word in parse(name) if not word.denied)
-
-
-def statements_to_learn(study: Study, args: argparse.Namespace, run: Run) -> tuple[SharedStatements, Texts]:
-    """Those that enough patients share, and each text cut down to them."""
-    learners = study.rows_in("train", "val")
-    shared = SharedStatements(learners, args.min_patients or enough_patients(learners), args.fields or [])
-    kept = shared_findings(study.rows, shared, args.fields or [])
-    write_findings(run, study.rows, kept, study.split)
-    return shared, taught_texts(learners, kept, FINDINGS)
-
-
-def rule_for_scoring(taught: Sequence[Row], subtypes: Sequence[str], least: int) -> Rule | None:
-    """The diagnosis classifier only scores the test slides, where it must read whole texts as well."""
-    private = without_rare_words(taught, least)
-    rows = [replace(row, text=in_one_line(private[row.id]) or row.subtype or "") for row in taught]
-    return rule_with_names(rows, subtypes)
-
-
-def catalogue_for(
-    rows: Sequence[Row], subtypes: Sequence[str], shared: SharedStatements, args: argparse.Namespace
-) -> Catalogue:
-    examples = examples_of(rows, subtypes, args.fields or [])
-    return learn_catalogue(examples, subtypes, shared, args.fields or [], args.given or [], states)
-
-
-def continued_classifier(
-    start: Checkpoint, rows: Sequence[Row], shared: SharedStatements, folds: int, args: argparse.Namespace
-) -> Checkpoint:
-    """The --init model with this table's statements and subtypes. Every fold begins as its average."""
-    old = start.model
-    assert isinstance(old, SlideClassifier) and start.catalogue
-    encoder = old.config.encoder and old.config.encoder | {"source": from_anywhere(args.weights)}
-    preprocessing = start.preprocessing | ({} if old.config.features else {"views": args.views})
-    if args.epochs == 0:
-        old.config = replace(old.config, encoder=encoder)
-        return replace(start, preprocessing=preprocessing, doubt=None)
-
-    # A diagnosis that this table lacks keeps its wording, and its place among the given values.
-    earlier = Catalogue.of(start.catalogue)
-    subtypes = start.subtypes + new_subtypes(start.subtypes, [row.subtype for row in rows if row.subtype])
-    catalogue = catalogue_for(rows, subtypes, shared, args)
-    for number, subtype in enumerate(start.subtypes):
-        if sum(row.subtype == subtype for row in rows) < shared.least:
-            wording = earlier.wordings[number]
-            catalogue.wordings[number] = replace(wording, order=wording.defining)
-    for column, seen in catalogue.given.items():
-        for value, classes in earlier.given.get(column, {}).items():
-            seen[value] = sorted({*seen.get(value, []), *(one for one in classes if one < len(earlier.wordings))})
-
-    config = replace(
-        old.config, heads=catalogue.sizes, folds=folds, feature_dropout=args.feature_dropout, encoder=encoder
-    )
-    model = SlideClassifier(config)
-    model.backbone = old.backbone
-    model.centre.copy_(old.centre)
-    model.spread.copy_(old.spread)
-
-    # Each class that both have brings its weights.
-    theirs = _classes(earlier)
-    for key, number in _classes(catalogue).items():
-        if key in theirs:
-            for name in LEARNT:
-                getattr(model, name).data[:, number] = old.of_fold(getattr(old, name)[:, theirs[key]], None)
-    diagnoses = len(earlier.wordings)
-    model.region_limits[:diagnoses, :diagnoses] = old.region_limits[:diagnoses, :diagnoses]
-    return replace(
-        start, model=model, preprocessing=preprocessing, subtypes=subtypes, doubt=None, catalogue=catalogue.to_dict()
-    )
-
-
-def _classes(catalogue: Catalogue) -> dict[object, int]:
-    """The number of each diagnosis and statement, by what it is."""
-    numbers: dict[object, int] = {diagnosis: diagnosis for diagnosis in range(len(catalogue.wordings))}
-    for first, head in catalogue.numbered():
-        numbers |= {(head.diagnosis, one.key): number for number, one in enumerate(head.statements, first)}
-    return numbers

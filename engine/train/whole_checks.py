@@ -1,11 +1,13 @@
-"""After training `whole`: what is fitted on held-out slides, which statements it may make, and when a caption is ok.
+"""The checks of `whole`: which statements it tries, the folds that test them, and when a caption is ok.
 
 Every figure here is from slides that their classifier did not train on: each is read by the fold that held it out.
 """
 
+import argparse
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist, fmean
 from typing import NamedTuple, TypedDict
 
@@ -14,11 +16,14 @@ import torch
 from torch import Tensor
 
 from plaincap.data.bags import Bag
-from plaincap.data.catalogue import MIN_CASES, NEVER, UNKNOWN, Catalogue, Example, Head
+from plaincap.data.catalogue import MIN_CASES, NEVER, UNKNOWN, Catalogue, Example, Head, examples_of, learn_catalogue
 from plaincap.data.errors import InputError
-from plaincap.data.patients import enough_patients, patient_of, site_of
-from plaincap.data.statements import COLONS, Key, Statement
+from plaincap.data.patients import SharedStatements, enough_patients, patient_of, site_of
+from plaincap.data.split import Part, balanced, rows_of, shuffled_groups
+from plaincap.data.statements import COLONS, Key, Statement, mentions
 from plaincap.data.tables.cells import column_key
+from plaincap.data.tables.table import Row
+from plaincap.metrics.diagnosis import parse
 from plaincap.nets.whole import SlideClassifier, SlideLogits
 
 from ..console import notice
@@ -28,6 +33,7 @@ from ..infer.whole import classify, odds_against, possible, probabilities_of
 from .evaluate import (
     NEVER_OK,
     SIGNIFICANCE,
+    TOO_FEW_TRUE,
     Evaluator,
     beats_guessing,
     farthest_familiar,
@@ -38,6 +44,7 @@ from .evaluate import (
 )
 from .slide_data import TrainingSlide
 
+FOLDS = 5
 LEAST_Z = 3.0  # and more where many statements are tried
 PRECISION = 0.75  # of a statement, which must also halve the error of always making it
 LIKELY = 0.5  # no statement's threshold is lower,
@@ -50,39 +57,89 @@ REPORTED_SHARE = 0.95  # of the slides that report a field are taken to be of it
 TOO_FEW = "too few patients have it, or lack it"
 
 
-class HeldOut(NamedTuple):
+# Before training
+
+
+def held_out_folds(rows: Sequence[Row], seed: int, group: str | None) -> dict[str, int]:
+    """id -> the fold that holds it out. Sites stay whole if there are several, and patients always do."""
+    groups = shuffled_groups([replace(row, group=site_of(row)) for row in rows], seed)
+    unit = "patients"
+    if len(groups) < 2:
+        groups = shuffled_groups([replace(row, group=None) for row in rows], seed)
+    elif any(site_of(row) for row in rows):
+        unit = f"values of the column {group or 'site'!r}" + ("" if group else ", which is taken to be the hospital")
+    if len(groups) < 2:
+        raise InputError("statements are checked on held-out patients, and the table has one to train on; add more")
+
+    count = min(FOLDS, len(groups))
+    notice(f"{count} folds over the training and validation slides hold out {unit}")
+    folds = balanced(groups, [Part(share=1)] * count)
+    return {row.id: fold for fold, members in enumerate(folds) for row in rows_of(members)}
+
+
+def catalogue_for(
+    rows: Sequence[Row], subtypes: Sequence[str], shared: SharedStatements, args: argparse.Namespace
+) -> Catalogue:
+    examples = examples_of(rows, subtypes, args.fields or [])
+    return learn_catalogue(examples, subtypes, shared, args.fields or [], args.given or [], states)
+
+
+def states(text: str, name: str) -> bool:
+    """Whether a text has a subtype's name, and does not only deny it."""
+    if not mentions(text, name):
+        return False
+    words = parse(text)
+    denied = {word.text for word in words if word.denied} - {word.text for word in words if not word.denied}
+    return not any(word.text in denied for word in parse(name) if not word.denied)
+
+
+# After training
+
+
+@dataclass
+class HeldOut:
     """What a classifier that never trained on a slide makes of it."""
 
     example: Example
     targets: list[int]  # its true class in each head
     allowed: set[int]  # the classes that its given values leave
     fold: int
-    probabilities: list[float]  # of every class
-
-
-class _Read(NamedTuple):
-    example: Example
-    targets: list[int]
-    allowed: set[int]
-    fold: int
     parts: Tensor  # [classes, 3]
     mean: Tensor
     regions: dict[int, Tensor]  # by true class: the `region_odds` in its head, NaN for what can be no rival
     distance: float
+    probabilities: list[float] = field(default_factory=list)  # of every class, once the model is finished
 
 
 def hold_out(
-    evaluator: Evaluator,
-    catalogue: Catalogue,
-    slides: Sequence[TrainingSlide],
-    examples: Mapping[str, Example],
-    folds: Mapping[str, int],
-    unseen: bool,
+    evaluator: Evaluator, catalogue: Catalogue, slides: Sequence[TrainingSlide], examples: list[Example], unseen: bool
 ) -> tuple[Uncertainty, list[HeldOut]]:
     """Finish the evaluator's model. If the slides are `unseen` by all its folds, it is only recalibrated."""
     model = evaluator.model
     assert isinstance(model, SlideClassifier)
-    uncertainty, readings = _read(evaluator, catalogue, slides, examples, folds, unseen)
+    example_of = {example.row.id: example for example in examples}
+    fold_of = {slide.row.id: slide.fold for slide in slides}
+
+    # What all the patches look like, and those that each fold trained on.
+    samples = evaluator.samples(slides)
+    uncertainty = Uncertainty.of_features(torch.cat([features for _, features in samples]))
+    by_fold = {}
+    for fold in set(fold_of.values()):
+        others = [features for slide, features in samples if slide.fold != fold]
+        by_fold[fold] = Uncertainty.of_features(torch.cat(others)) if others else uncertainty
+
+    def read(bag: Bag) -> HeldOut:
+        example = example_of[bag.id]
+        fold = fold_of[bag.id]
+        targets = catalogue.targets(example.diagnosis, example.report)
+        allowed = catalogue.allowed(example.row.cells)
+        read_by = None if unseen else fold
+        _, scored, sample = classify(evaluator.checkpoint, bag, evaluator.world, read_by)
+        regions = _regions(model, scored, targets[:1] if evaluator.checkpoint.subtypes else targets, allowed)
+        parts = model.parts(scored, read_by)
+        return HeldOut(example, targets, allowed, fold, parts, scored.mean, regions, by_fold[fold].distance(sample))
+
+    readings = [one for _, one in evaluator.one_by_one(read, slides)]
     uncertainty.farthest = farthest_familiar([one.distance for one in readings])
     readings = [one for one in readings if one.example.diagnosis != UNKNOWN]
     if not readings:
@@ -97,47 +154,9 @@ def hold_out(
     if unseen and len(catalogue.wordings) > 1:
         diagnoses = torch.tensor([one.example.diagnosis for one in readings])
         uncertainty.temperature = fit_temperature(logits[:, model.spans[0]], diagnoses)
-
-    predicted = []
     for one, own in zip(readings, logits / uncertainty.temperature, strict=True):
-        predicted.append(
-            HeldOut(one.example, one.targets, one.allowed, one.fold, probabilities_of(model, own, one.allowed))
-        )
-    return uncertainty, predicted
-
-
-def _read(
-    evaluator: Evaluator,
-    catalogue: Catalogue,
-    slides: Sequence[TrainingSlide],
-    examples: Mapping[str, Example],
-    folds: Mapping[str, int],
-    unseen: bool,
-) -> tuple[Uncertainty, list[_Read]]:
-    """What all the patches look like, and each slide as the fold that held it out sees it."""
-    model = evaluator.checkpoint.model
-    assert isinstance(model, SlideClassifier)
-    samples = evaluator.samples(slides)
-    by_fold = {}
-    for fold in set(folds.values()):
-        others = [features for slide, features in samples if folds[slide.row.id] != fold]
-        by_fold[fold] = Uncertainty.of_features(torch.cat(others or [features for _, features in samples]))
-
-    def read(bag: Bag) -> _Read:
-        example = examples[bag.id]
-        targets = catalogue.targets(example.diagnosis, example.report)
-        allowed = catalogue.allowed(example.row.cells)
-        read_by = None if unseen else folds[bag.id]
-        _, scored, sample = classify(evaluator.checkpoint, bag, evaluator.world, read_by)
-        rivalled = targets[:1] if evaluator.checkpoint.subtypes else targets
-        regions = _regions(model, scored, rivalled, allowed)
-        distance = by_fold[folds[bag.id]].distance(sample)
-        return _Read(
-            example, targets, allowed, folds[bag.id], model.parts(scored, read_by), scored.mean, regions, distance
-        )
-
-    uncertainty = Uncertainty.of_features(torch.cat([features for _, features in samples]))
-    return uncertainty, [one for _, one in evaluator.one_by_one(read, slides)]
+        one.probabilities = probabilities_of(model, own, one.allowed)
+    return uncertainty, readings
 
 
 def _regions(
@@ -154,7 +173,7 @@ def _regions(
     return regions
 
 
-def _set_region_limits(model: SlideClassifier, readings: Sequence[_Read], sharpened: Tensor) -> None:
+def _set_region_limits(model: SlideClassifier, readings: Sequence[HeldOut], sharpened: Tensor) -> None:
     """The log-odds of each class have been `sharpened` by this much since the slides were read."""
     for span in model.spans:
         by_class = {}
@@ -165,7 +184,7 @@ def _set_region_limits(model: SlideClassifier, readings: Sequence[_Read], sharpe
             model.region_limits[number, span] = limits.to(model.centre.device)
 
 
-def _fit_probes_and_mix(model: SlideClassifier, readings: Sequence[_Read], taught: set[str]) -> None:
+def _fit_probes_and_mix(model: SlideClassifier, readings: Sequence[HeldOut], taught: set[str]) -> None:
     """From the slides whose ids are `taught`. Every slide's `parts` gain the probe's."""
     learners = [one for one in readings if one.example.row.id in taught]
     targets = torch.tensor([one.targets for one in learners])
@@ -207,28 +226,28 @@ class _Known(NamedTuple):
 
 
 def check_statements(
-    evaluator: Evaluator,
-    slides: Sequence[TrainingSlide],
-    examples: Mapping[str, Example],
-    folds: Mapping[str, int],
-    caution: float,
-    unseen: bool,
+    evaluator: Evaluator, slides: Sequence[TrainingSlide], caution: float, unseen: bool
 ) -> list[Check]:
     """Finish the evaluator's model, and set its thresholds. `unseen` says that no fold trained on the slides."""
     checkpoint = evaluator.checkpoint
     assert checkpoint.catalogue
     catalogue = Catalogue.of(checkpoint.catalogue)
-    uncertainty, held_out = hold_out(evaluator, catalogue, slides, examples, folds, unseen)
+    examples = examples_of([slide.original for slide in slides], checkpoint.subtypes, catalogue.fields)
+    uncertainty, held_out = hold_out(evaluator, catalogue, slides, examples, unseen)
 
     # Each statement is checked on the slides of its diagnosis. The more are tried, the more each must show.
     tried = sum(len(head.statements) for head in catalogue.heads)
     least_z = max(LEAST_Z, NormalDist().inv_cdf(1 - SIGNIFICANCE / max(tried, 1)))
     checks = []
     for number, (first, head) in enumerate(catalogue.numbered(), 1):
-        cases = [(one, one.targets[number]) for one in held_out]
+        known = []
+        for one in held_out:
+            target = one.targets[number]
+            if 0 <= target <= len(head.statements):
+                known.append(_Known(one, target, *head.shares(one.probabilities[first : first + head.size])))
         subtype = checkpoint.subtypes[head.diagnosis] if checkpoint.subtypes else None
-        checks += _check_head(head, first, cases, least_z, subtype)
-    checks += _unchecked(catalogue, list(examples.values()))
+        checks += _check_head(head, known, least_z, subtype)
+    checks += _unchecked(catalogue, examples)
 
     _set_thresholds(catalogue, uncertainty, held_out, caution)
     for check in checks:
@@ -241,14 +260,8 @@ def check_statements(
     return checks
 
 
-def _check_head(
-    head: Head, first: int, cases: Sequence[tuple[HeldOut, int]], least_z: float, subtype: str | None
-) -> list[Check]:
-    """Set the thresholds of the head whose classes begin at `first`. Each case comes with its true class in it."""
-    known = []
-    for one, target in cases:
-        if 0 <= target <= len(head.statements):
-            known.append(_Known(one, target, *head.shares(one.probabilities[first : first + head.size])))
+def _check_head(head: Head, known: Sequence[_Known], least_z: float, subtype: str | None) -> list[Check]:
+    """Set the head's thresholds."""
     if head.least_reported is not None and known:
         head.least_reported = float(np.quantile([case.reported for case in known], 1 - REPORTED_SHARE))
 
@@ -316,14 +329,13 @@ def _unchecked(catalogue: Catalogue, examples: Sequence[Example]) -> list[Check]
 def stratified_z(scores: Sequence[float], has: Sequence[bool], strata: Sequence[Hashable]) -> float:
     """Van Elteren's test that those who have a finding score higher, where only cases of one stratum are compared."""
     members = defaultdict(list)
-    for case, stratum in enumerate(strata):
-        members[stratum].append(case)
+    for score, is_true, stratum in zip(scores, has, strata, strict=True):
+        members[stratum].append((score, is_true))
 
     excess = 0.0
     variance = 0.0
     for cases in members.values():
-        own = np.array([scores[case] for case in cases])
-        positive = np.array([has[case] for case in cases])
+        own, positive = map(np.array, zip(*cases, strict=True))
         if positive.all() or not positive.any():
             continue
         # Ranks, with ties at their middle, scaled to lie around 0 between -1/2 and 1/2.
@@ -366,12 +378,11 @@ def _set_thresholds(
             return
     if uncertainty.threshold > 1:
         catalogue.least_details = LEAST_DETAILS[0]
-        notice(f"{NEVER_OK}: too few held-out ones are true, however sure the model is of them")
+        notice(TOO_FEW_TRUE)
 
 
 def _beats_guessing(catalogue: Catalogue, held_out: Sequence[HeldOut], right: Sequence[bool]) -> bool:
     """A guess knows what is given. A site that has one diagnosis counts once, as its stain may give that away."""
-    examples = [one.example for one in held_out]
     at_site = defaultdict(set)
     with_given: dict[frozenset[int], Counter[int]] = defaultdict(Counter)
     for one in held_out:
@@ -379,9 +390,9 @@ def _beats_guessing(catalogue: Catalogue, held_out: Sequence[HeldOut], right: Se
         with_given[frozenset(one.allowed)][one.example.diagnosis] += 1
 
     units: list[Hashable] = []
-    for example in examples:
-        site = site_of(example.row)
-        units.append(("site", site) if site and len(at_site[site]) == 1 else patient_of(example.row))
+    for one in held_out:
+        site = site_of(one.example.row)
+        units.append(("site", site) if site and len(at_site[site]) == 1 else patient_of(one.example.row))
     guessed = [with_given[frozenset(one.allowed)].most_common(1)[0][0] == one.example.diagnosis for one in held_out]
     if all(guessed) and catalogue.given:  # what is given settles the diagnosis
         return True

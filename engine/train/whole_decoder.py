@@ -7,7 +7,7 @@ import argparse
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from ..infer.regions import patch_odds, region_odds, rival_odds, usual_limits
 from ..infer.whole_decoder import survey
 from .evaluate import Evaluator, fit_temperature
 from .run_folder import Label
-from .slide_data import TrainingSlide, mean_length, stream_batch, subtype_id
+from .slide_data import TrainingSlide, mean_length, subtype_id
 
 MIXING = 0.6  # how much of another patch is added to each in training
 PROBE_SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 1.0)
@@ -41,12 +41,10 @@ MAX_TERMS = 32
 MIN_VARIANCE = 2.0  # a term needs some four slides with it and four without, among those of the same diagnoses
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(NamedTuple):
     diagnoses: int
-    terms: int
+    term_words: tuple[str, ...]
     by_id: dict[str, Label]
-    term_words: tuple[str, ...] = ()
 
 
 def label_slides(
@@ -76,12 +74,12 @@ def label_slides(
 
     if term_words is None:
         term_words = tuple(words[column] for column in _varying(uses[trains], diagnoses[trains]))
-    terms = _uses(rows, list(term_words)).bool()
+    terms = _uses(rows, term_words).bool()
     pairs = zip(rows, diagnoses.tolist(), terms.tolist(), strict=True)
-    return Labels(count, terms.size(1), {row.id: Label(diagnosis, has) for row, diagnosis, has in pairs}, term_words)
+    return Labels(count, term_words, {row.id: Label(diagnosis, has) for row, diagnosis, has in pairs})
 
 
-def _uses(rows: Sequence[Row], words: list[str]) -> Tensor:
+def _uses(rows: Sequence[Row], words: Sequence[str]) -> Tensor:
     """[rows, words]: 1 where the caption has the word."""
     column_of = {word: column for column, word in enumerate(words)}
     uses = torch.zeros(len(rows), len(words))
@@ -122,7 +120,7 @@ def new_whole_decoder(config: SGMTConfig, labels: Labels, encoder: NamedEncoder 
     whole = WholeConfig(
         **vars(replace(config, subtypes=0)),
         diagnoses=labels.diagnoses,
-        terms=labels.terms,
+        terms=len(labels.term_words),
         term_words=labels.term_words,
         encoder=vars(encoder) if encoder else None,
         probe=True,
@@ -151,7 +149,7 @@ def whole_decoder_loss(
     def keep(chunks: Iterator[Patches]) -> Patches:
         return model.score_slide(map(mix_features, chunks) if model.training else chunks, args.train_patches).kept
 
-    batch = stream_batch(slides, model, keep, evaluator.views, args.seed, epoch, world, evaluator.note)
+    batch = evaluator.stream_batch(slides, keep, epoch)
     labels = [slide.label for slide, _ in batch if slide.label]
     captions = Vocab(**evaluator.checkpoint.vocabulary).pack([[slide.row.text] for slide, _ in batch])
     rows = world.send(torch.tensor(captions))

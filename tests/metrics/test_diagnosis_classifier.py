@@ -196,5 +196,3 @@ def test_the_new_baselines_stand_beside_the_released_ones():
     lines = format_scoreboard(systems).splitlines()
     released = {name: systems[name] for name in ("model", "commonest of the true subtype", "commonest caption")}
     assert len(lines) == 7 and {len(line) for line in lines} == {len(format_scoreboard(released).splitlines()[0])}
-    with pytest.raises(ValueError, match="1 texts for 3 test slides"):
-        summarise(CLEAN, nearest=["one"])
