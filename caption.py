@@ -150,7 +150,7 @@ def caption(args: argparse.Namespace, world: World) -> int:
         user_sees_results = args.output is None and args.format == "text" and sys.stdout.isatty()
         for count, (result, evidence, regions) in enumerate(outcomes, 1):
             failed = failed or result.status == "error"
-            if results is None:
+            if world.rank > 0:
                 continue
             if result.status == "error" and not user_sees_results:
                 say(f"error: {result.error}")
@@ -193,10 +193,10 @@ def introduce(model: Captioner, paths: Sequence[Path], options: Options, args: a
 
 def open_output(
     args: argparse.Namespace, model: Captioner, checkpoints: Sequence[Path], inputs: Sequence[Input], options: Options
-) -> AbstractContextManager[Output | None]:
-    """Only rank 0 has one."""
+) -> AbstractContextManager[Output]:
+    """Only rank 0 opens it."""
     if model.world.rank > 0:
-        return nullcontext()
+        return nullcontext(Output(None, args.format, settings=""))
     if args.output is None:
         return open_results(None, args.format, settings="")
 
@@ -215,25 +215,23 @@ def open_output(
     return open_results(args.output, args.format, settings_digest(*shared), origins, settings_of_format_1(*shared))
 
 
-def begin_output(results: Output | None, model: Captioner, inputs: list[Input], options: Options) -> list[Input]:
+def begin_output(results: Output, model: Captioner, inputs: list[Input], options: Options) -> list[Input]:
     """Check the rows that the output has no record of. Returns the inputs, of which those that it refuses will fail."""
     world = model.world
-    unrecorded = world.from_first(lambda: results.unrecorded if results else set())
+    unrecorded = world.from_first(lambda: results.unrecorded)
     if unrecorded:
         notice(f"{len(unrecorded)} inputs have a row with no record of its files, and are captioned again to check it")
     again = [one for one in inputs if one.id in unrecorded]
     for outcome in world.share_stream(partial(model.outcomes, options=options), again):
-        if results:
+        if world.rank == 0:
             results.confirm(outcome.result.to_dict())
-    if results:
-        results.begin()
+    world.from_first(results.begin)
 
-    refused = world.from_first(lambda: results.refused if results else {})
+    refused = world.from_first(lambda: results.refused)
     return [Unfound(one.id, refused[one.id]) if one.id in refused else one for one in inputs]
 
 
-def finished_ids(results: Output | None, inputs: Sequence[Input], geojson: Path | None) -> set[str]:
-    assert results is not None
+def finished_ids(results: Output, inputs: Sequence[Input], geojson: Path | None) -> set[str]:
     done = [one for one in inputs if isinstance(one, Source) and results.has(one.id)]
     if geojson:
         done = [one for one in done if all((geojson / geojson_file(slide.id)).exists() for slide in slides_of(one))]

@@ -204,7 +204,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
         # A test photo that still cannot be read gets no caption, and counts as wrong.
         photos = [replace(photo, split=setup.split[photo.id]) for photo in photos if photo.id in setup.split]
         suspect = [photo for photo in photos if photo.split == "test" and photo.id in run.unreadable.known]
-        failed = set(suspect) - set(readable(suspect, world, run.unreadable.note))
+        failed = set(suspect) - set(readable(suspect, run))
         usable = with_texts([photo for photo in photos if photo not in failed], setup.texts)
 
         # The model learns the captions as the metrics see them: in lower case, without punctuation.

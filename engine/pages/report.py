@@ -31,8 +31,6 @@ SHARES = {"diagnosis_accuracy": "diagnosis right", "exact": "exact", "copied_fro
 SLIDE_FIGURES = {
     "diagnosis_accuracy": "The caption states the right diagnosis",
     "rule_accuracy_on_references": "The diagnosis classifier is right on the references",
-    "head_accuracy": "Subtype head, accuracy",
-    "head_balanced_accuracy": "Subtype head, balanced accuracy",
     "head_caption_disagreement": "Head and caption disagree",
 }
 CLINICAL_FIGURES = {
@@ -174,7 +172,7 @@ def _diagnosis(scores: Figures) -> list[Html]:
 
     rows = []
     for key, text in SLIDE_FIGURES.items():
-        if key in slides and key not in clinical:
+        if key in slides:
             interval = slides.get("diagnosis_interval") if key == "diagnosis_accuracy" else None
             rows.append((text, _estimate(slides[key], interval, ".1%")))
     for key, text in CLINICAL_FIGURES.items():
@@ -184,8 +182,7 @@ def _diagnosis(scores: Figures) -> list[Html]:
     parts = [tag("h2", "Diagnosis"), table(["", "test slides"], rows)]
     if clinical:
         parts += [_clinical_note(clinical, scores.get("resampled_by")), *_classes(clinical)]
-    if confusion := clinical.get("confusion") or slides.get("confusion"):
-        parts += _confusion(confusion)
+        parts += _confusion(clinical["confusion"])
     return parts
 
 
@@ -296,25 +293,21 @@ def _folds(figures: dict[str, Any]) -> list[Html]:
     """Each figure of a cross-validation, fold by fold."""
     rows = []
     for name, figure in figures.items():
-        values = [figure["mean"], figure["sd"], *figure["values"]]
-        rows.append([name, *(_estimate(value) for value in values)])
+        rows.append([name, *map(_estimate, [figure["mean"], figure["sd"], *figure["values"]])])
     count = max(len(figure["values"]) for figure in figures.values())
     header = ["", "mean", "standard deviation", *(f"fold {number}" for number in range(1, count + 1))]
     remark = "Each fold is scored on its own test slides here. The other sections pool the slides of all the folds."
     return [tag("h2", "Folds"), table(header, rows), note(remark)]
 
 
-def _uncertainty(figures: dict[str, Any]) -> Html:
+def _uncertainty(figures: Figures) -> Html:
     text = f"{figures['ok_share']:.1%} of test slides are ok"
     if figures["ok_share"]:
         text += (
             f", and {figures['ok_accuracy']:.1%} of those have the right diagnosis or, without subtypes, the very text"
         )
-    parts = [tag("h2", "Uncertainty"), tag("p", f"{text}.")]
-    if figures.get("curve"):
-        x_name = "share of slides kept, most confident first"
-        parts.append(chart("Accuracy against coverage", x_name, {"": figures["curve"]}))
-    return tag("div", *parts)
+    curve = chart("Accuracy against coverage", "share of slides kept, most confident first", {"": figures["curve"]})
+    return tag("div", tag("h2", "Uncertainty"), tag("p", f"{text}."), curve)
 
 
 def _patch_limits(limits: list[dict[str, float]]) -> Html:
@@ -349,15 +342,13 @@ def curves(log: Sequence[LogRow]) -> Html:
         for name in logged:
             if name.startswith("val_") and name.removeprefix("val_") in logged:
                 continue  # it is in the chart of its training value
-            both = {"training": _points(rows, name), "validation": _points(rows, f"val_{name}")}
-            lines = {label: points for label, points in both.items() if points}
+            lines = {}
+            for label, key in (("training", name), ("validation", f"val_{name}")):
+                if points := [(row["epoch"], row[key]) for row in rows if math.isfinite(row.get(key, math.nan))]:
+                    lines[label] = points
             if lines:
                 charts.append(chart(f"{stage}: {name}", "epoch", lines))
     return row_of(*charts)
-
-
-def _points(rows: Sequence[LogRow], name: str) -> list[tuple[float, float]]:
-    return [(row["epoch"], row[name]) for row in rows if math.isfinite(row.get(name, math.nan))]
 
 
 def show_progress(folder: Path, log: Sequence[LogRow], epochs: int) -> None:

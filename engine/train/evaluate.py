@@ -149,22 +149,27 @@ class Evaluator:
         return self._share(encode, lambda slide: keep(slide.features).cpu(), slides)
 
     def quick_scores(self, slides: Sequence[TrainingSlide], **changes: int) -> dict[str, float]:
-        """With one vote: the captions' scores and, if there is one, the subtype head's. Whole reports take too long."""
-        writes_reports = bool(isinstance(self.model, SGMT) and self.model.config.window)
+        """Those that are cheap enough for every epoch, with one vote. Whole reports take too long to write."""
+        writes_reports = isinstance(self.model, SGMT) and self.model.config.window
         length = 1 if writes_reports else None
         read = self.read(slides, lambda decoded: (decoded.caption, decoded.logits), length, votes=1, **changes)
-        rows = [slide.row for slide, _ in read]
-        captions = [caption for _, (caption, _) in read]
-        scores = {} if writes_reports else quick_scores(self.checkpoint.rule, captions, rows)
-        head_logits = [logits for _, (_, logits) in read if logits is not None]
-        if not head_logits:
-            return scores
 
-        truth = torch.tensor([self.truth(slide) for slide, _ in read])
-        logits = torch.stack(head_logits)
-        true_probability = logits.softmax(1)[range(len(rows)), truth] * (truth >= 0)
-        scores["subtype"] = float((logits.argmax(1) == truth).float().mean())
-        scores["subtype_probability"] = float(true_probability.mean())
+        scores = {}
+        if not writes_reports:
+            tokens_of = tokenizer_for([slide.row.text] for slide, _ in read).tokenize
+            captions = [tokens_of(caption) for _, (caption, _) in read]
+            references = [[tokens_of(slide.row.text)] for slide, _ in read]
+            scores["BLEU_4"] = float(bleu(bleu_counts(captions, references).sum(axis=0))[-1])
+            scores["CIDEr_D"] = float(cider(captions, references).mean())
+            if rule := self.checkpoint.rule:
+                scores["diagnosis"] = fmean(is_right(rule, caption, slide.row) for slide, (caption, _) in read)
+
+        if head_logits := [logits for _, (_, logits) in read if logits is not None]:
+            truth = torch.tensor([self.truth(slide) for slide, _ in read])
+            logits = torch.stack(head_logits)
+            true_probability = logits.softmax(1)[range(len(read)), truth] * (truth >= 0)
+            scores["subtype"] = float((logits.argmax(1) == truth).float().mean())
+            scores["subtype_probability"] = float(true_probability.mean())
         return scores
 
     def mean_losses(
@@ -385,23 +390,3 @@ def is_right(rule: Rule | None, caption: str, row: Row) -> bool:
     if rule and row.subtype:
         return stated(rule, caption) == row.subtype
     return tokenize(caption) == tokenize(row.text)
-
-
-def accuracy(rule: Rule | None, captions: Sequence[str], rows: Sequence[Row]) -> float:
-    """The share of the captions that are right."""
-    return fmean(is_right(rule, caption, row) for caption, row in zip(captions, rows, strict=True))
-
-
-def quick_scores(rule: Rule | None, captions: Sequence[str], rows: Sequence[Row]) -> dict[str, float]:
-    """The scores that are cheap enough for every epoch: BLEU-4, CIDEr-D and, with a rule, the diagnosis accuracy."""
-    tokens_of = tokenizer_for([row.text] for row in rows).tokenize
-    caption_tokens = [tokens_of(caption) for caption in captions]
-    reference_tokens = [[tokens_of(row.text)] for row in rows]
-    counts = bleu_counts(caption_tokens, reference_tokens).sum(axis=0)
-    scores = {
-        "BLEU_4": float(bleu(counts)[-1]),
-        "CIDEr_D": float(cider(caption_tokens, reference_tokens).mean()),
-    }
-    if rule:
-        scores["diagnosis"] = accuracy(rule, captions, rows)
-    return scores

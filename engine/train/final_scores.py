@@ -109,14 +109,6 @@ def publish(
     write_text(folder / "report.html", training_report(f"{title}: {folder.name}", about, card, log, show))
 
 
-def print_examples(items: Sequence[Item]) -> None:
-    """A few captions beside their references."""
-    for item in items[:: len(items) // SHOWN_CASES + 1]:
-        print(printable(item.row.id))
-        print(printable(f"  caption:   {shortened(in_one_line(item.caption or ''), SHOWN_CHARACTERS)}"))
-        print(printable(f"  reference: {shortened(item.references[0], SHOWN_CHARACTERS)}"))
-
-
 def report_slides(
     run: Run, evaluator: Evaluator, parts: dict[str, list[TrainingSlide]], log: list[LogRow], checks: list[Check]
 ) -> None:
@@ -169,11 +161,7 @@ def report_slides(
         return mosaic(list(pixels.values()))[0] if pixels else None
 
     publish(run.folder, "Training report", checkpoint.about, card, predictions_in(tested), log, show)
-    run.finish()
-    if tested:
-        print_examples(card.with_text)
-        print_scores(scores)
-        warn_if_blind(scores, len(tested), SLIDES_REMEDY)
+    finish(run, card, SLIDES_REMEDY)
 
 
 def _results(evaluator: Evaluator, test: Sequence[TrainingSlide]) -> dict[str, Result]:
@@ -255,9 +243,32 @@ def predictions_in(tested: Sequence[Tested]) -> list[dict[str, Any]]:
 
 
 def print_scores(scores: Figures) -> None:
-    print(f"The references are {scores['references']}.")
+    """A table for each kind of figure that there is."""
+    if "references" in scores:
+        print(f"The references are {scores['references']}.")
     print(format_scoreboard(scores["systems"]))
-    print("\n".join(truth_lines(scores)))
+    if "statements" in scores:
+        print(*truth_lines(scores), sep="\n")
+    if "by_set" in scores:
+        print(*table_lines("data set", scores["by_set"]), sep="\n")
+    for name, spread in scores.get("folds", {}).items():
+        print(f"{name} by fold: mean {spread['mean']:.3f}, standard deviation {spread['sd']:.3f}")
+
+
+def finish(run: Run, card: Scorecard, remedy: str) -> None:
+    """Close the run, and print some captions and the scores. `remedy` is for a model that ignores the image."""
+    run.finish()
+    items = card.with_text
+    if not items:
+        return
+    for item in items[:: len(items) // SHOWN_CASES + 1]:
+        print(printable(item.row.id))
+        print(printable(f"  caption:   {shortened(in_one_line(item.caption or ''), SHOWN_CHARACTERS)}"))
+        print(printable(f"  reference: {shortened(item.references[0], SHOWN_CHARACTERS)}"))
+    print_scores(card.figures)
+    if sign := blindness(card.figures["systems"], len(items)):
+        sys.stdout.flush()  # so that it follows the scores in a log too
+        notice(f"warning: the model may ignore the image, as {sign}; {remedy}")
 
 
 def report_photos(
@@ -286,27 +297,17 @@ def report_photos(
     card.figures |= _about_the_split(photos, {photo.id: photo.split for photo in photos}, failed)
 
     # Only a set's own scores compare with published ones.
-    by_set = {}
     for data_set, own in by_data_set(list(test.values())).items():
         if data_set:
             captions = [systems[MODEL].get(photo.id, "") for photo in own]
-            by_set[data_set] = {"photos": len(own), **evaluate(captions, [photo.captions for photo in own]).corpus}
-    if by_set:
-        card.figures["by_set"] = by_set
+            scores = evaluate(captions, [photo.captions for photo in own])
+            card.figures.setdefault("by_set", {})[data_set] = {"photos": len(own), **scores.corpus}
 
     def show(name: str) -> Image.Image | None:
         return None if name in failed else open_image(test[name].path)
 
     publish(run.folder, "Training report", about, card, predictions, log, show)
-    run.finish()
-    if test:
-        print_examples(items)
-        print(format_scoreboard(card.figures["systems"]))
-        if by_set:
-            print("\n".join(table_lines("data set", by_set)))
-        warn_if_blind(
-            card.figures, len(test), "train on more photos or for more --epochs, or begin with --init starter"
-        )
+    finish(run, card, "train on more photos or for more --epochs, or begin with --init starter")
 
 
 def _about_the_split(items: Sequence[Row], split: dict[str, str], failed: list[str]) -> Figures:
@@ -319,14 +320,6 @@ def _about_the_split(items: Sequence[Row], split: dict[str, str], failed: list[s
     for line in caveats(scores):
         notice(line)
     return scores
-
-
-def warn_if_blind(scores: Figures, items: int, remedy: str) -> None:
-    """The last line of a run that has learnt next to nothing."""
-    sign = blindness(scores["systems"], items)
-    if sign:
-        sys.stdout.flush()  # so that it follows the scores in a log too
-        notice(f"warning: the model may ignore the image, as {sign}; {remedy}")
 
 
 def _patch_limits(evaluator: Evaluator, test: Sequence[TrainingSlide]) -> list[dict[str, float]]:
@@ -445,8 +438,6 @@ def report_folds(out: Path, folders: Sequence[Path], world: World) -> None:
 
     print(f"All {len(folders)} folds together, {len(tested):,} test items.")
     print_scores(scores)
-    for name, spread in scores["folds"].items():
-        print(f"{name} by fold: mean {spread['mean']:.3f}, standard deviation {spread['sd']:.3f}")
     notice(f"open {out / 'report.html'} for the pooled results")
 
 

@@ -21,13 +21,13 @@ from plaincap.nets.ptsn import PTSN, caption_lengths
 from ..devices import World
 from ..files import digest
 from .cache import FeatureCache, refuse_overflow
-from .run_folder import name_fault
+from .run_folder import Run
 
 Reader = Callable[[Sequence[Photo], int | None], Tensor]  # photos, and the epoch when training -> the model's input
 LOSS_PHOTOS = 500  # the validation loss is measured on at most this many
 
 
-def readable(photos: Sequence[Photo], world: World, note: Callable[[str, str], None] = name_fault) -> list[Photo]:
+def readable(photos: Sequence[Photo], run: Run) -> list[Photo]:
     """Those that decode. One bad file should be named now, not stop the run in a day."""
     refuse_lfs_pointers([photo.path for photo in photos])
 
@@ -36,10 +36,10 @@ def readable(photos: Sequence[Photo], world: World, note: Callable[[str, str], N
             open_image(photo.path, at_least=1)
             return True
         except INPUT_ERRORS as error:
-            note(photo.id, str(error))
+            run.unreadable.note(photo.id, str(error))
             return False
 
-    decodes = world.share(lambda mine: world.ahead(check, mine), photos)
+    decodes = run.world.share(lambda mine: run.world.ahead(check, mine), photos)
     return [photo for photo, good in zip(photos, decodes, strict=True) if good]
 
 
@@ -78,21 +78,18 @@ def photo_reader(model: PTSN, crop: str, photos: Sequence[Photo], args: argparse
         return cache.build(len(chosen), lambda rows: read_pixels(chosen[rows.start : rows.stop], None), compute, world)
 
     plain = cached(photos, mirrored=False)
-    has_mirror = args.views == 2
-    training = [photo for photo in photos if photo.split == "train"] if has_mirror else []
+    training = [photo for photo in photos if photo.split == "train"] if args.views == 2 else []
     mirror = cached(training, mirrored=True) if training else None
     mirror_row_of = {photo.path: row for row, photo in enumerate(training)}
 
     def read_features(batch: Sequence[Photo], epoch: int | None) -> Tensor:
         features = plain.read(row_of[photo.path] for photo in batch)
-        if mirror is None or epoch is None:
-            return torch.from_numpy(features)
-
-        # Each photo is mirrored in every other epoch, and half of the photos in each.
-        for i, photo in enumerate(batch):
-            row = mirror_row_of[photo.path]
-            if (row + epoch) % 2:
-                features[i] = mirror.read([row])[0]
+        if mirror and epoch is not None:
+            # Each photo is mirrored in every other epoch, and half of the photos in each.
+            for i, photo in enumerate(batch):
+                row = mirror_row_of[photo.path]
+                if (row + epoch) % 2:
+                    features[i] = mirror.read([row])[0]
         return torch.from_numpy(features)
 
     return read_features

@@ -38,7 +38,7 @@ RATE = 0.01
 def split_and_texts(photos: list[Photo], args: argparse.Namespace, run: Run) -> tuple[dict[str, str], Texts]:
     """Each id's part of the split, and the captions to learn where they are not the table's."""
     # Leave out the photos that cannot be read. In the test part they stay, and count as wrong.
-    decodable = {photo.id for photo in readable(photos, run.world, run.unreadable.note)}
+    decodable = {photo.id for photo in readable(photos, run)}
     earlier = run.earlier_split(photo.id for photo in photos)
     split = earlier or {photo.id: photo.split for photo in photos if photo.id in decodable or photo.split == "test"}
 

@@ -44,7 +44,6 @@ from ..flags import UNUSED, as_flag
 from ..infer.results import CAPTIONS, code_in_words, code_version, provenance
 from ..migrate import BEFORE_THE_FLAG, split_of_format_1
 
-Settings = dict[str, dict[str, Any]]  # run.json's three parts, each from a flag's name to its value
 RUN_FORMAT = 3  # a run.json without a format is of 1 or 2
 # All that a run writes into its folder, besides hidden files.
 RUN_FILES = (
@@ -103,11 +102,6 @@ class Fingerprint:
         return items
 
 
-def name_fault(name: str, why: str) -> None:
-    """Say that a file of the slide or photo `name` is left out. Outside a run there is nothing more to do."""
-    say(f"left out {why}")
-
-
 class UnreadableFiles:
     """unreadable.json: the slides or photos with a file that the run could not read. Threads may share it."""
 
@@ -124,7 +118,7 @@ class UnreadableFiles:
         with self.lock:
             if why not in self.said:
                 self.said.add(why)
-                name_fault(name, why)
+                say(f"left out {why}")
             if name not in self.known:
                 self.known[name] = {"why": why, "files": self._state(name)}
                 self._write()
@@ -156,7 +150,7 @@ class UnreadableFiles:
 
     def _write(self) -> None:
         if self.world.rank == 0 and self.known:
-            write_text(self.path, json.dumps(self.known, indent=1) + "\n")
+            write_json(self.path, self.known)
 
 
 class Run:
@@ -180,9 +174,7 @@ class Run:
 
     def write_csv(self, name: str, rows: Iterable[Sequence[str]]) -> None:
         text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        for row in rows:
-            writer.writerow([spreadsheet_text(cell) for cell in row])
+        csv.writer(text, lineterminator="\n").writerows(map(spreadsheet_text, row) for row in rows)
         self.write(name, text.getvalue())
 
     def save(self, name: str, state: dict[str, Any]) -> None:
@@ -377,7 +369,7 @@ def _epochs(goal: dict[str, Any]) -> dict[str, int]:
 @contextmanager
 def open_run(
     folder: Path,
-    settings: Settings,
+    settings: dict[str, dict[str, Any]],
     world: World,
     fingerprint: Fingerprint | None = None,
     defaults: dict[str, Any] | None = None,

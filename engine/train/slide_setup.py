@@ -7,6 +7,7 @@ import argparse
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -35,7 +36,7 @@ from plaincap.nets.whole_decoder import WholeSGMT
 from ..console import notice
 from ..flags import split_seed
 from ..infer.results import CAPTIONS, FINDINGS, REPORTS
-from .evaluate import accuracy
+from .evaluate import is_right
 from .fine_tune import adapted, check_features, with_its_subtypes
 from .run_folder import Run, Texts
 from .slide_data import Cohort, readable_bags, tissue_of
@@ -130,8 +131,8 @@ def continued_decoder(args: argparse.Namespace, run: Run, training: list[Row], w
 
     # A diagnosis classifier that cannot read one of this table's subtypes is learnt again.
     for subtype in subtypes:
-        own = [row for row in training if row.subtype == subtype]
-        if checkpoint.rule is None or accuracy(checkpoint.rule, [row.text for row in own], own) < TRUSTED_ACCURACY:
+        accuracy = fmean(is_right(checkpoint.rule, row.text, row) for row in training if row.subtype == subtype)
+        if checkpoint.rule is None or accuracy < TRUSTED_ACCURACY:
             checkpoint.rule = diagnosis_rule(training, checkpoint.subtypes)
             break
 
