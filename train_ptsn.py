@@ -126,7 +126,12 @@ def flags() -> TrainingParser:
         "which words are clustered: the nouns, adjectives and verbs, or all",
     )
     fixed("--augment", bool, (True, False, False, False), "random crops, flips, RandAugment and erasing")
-    fixed("--repeat", counts, None, "with several --data, how often an epoch takes each set's photos [once]")
+    fixed(
+        "--repeat",
+        counts,
+        None,
+        "with several --data, how often an epoch takes each set's photos; 0 only validates it [once]",
+    )
     fixed("--one-caption", bool, False, "a backbone pass for each caption, as in the paper; use with --batch 50")
     fixed("--reward-end", bool, True, "the reward counts the end token; the paper's does not")
 
@@ -318,7 +323,8 @@ def stages(
     world: World,
 ) -> Iterator[Stage]:
     """Each stage's batches, loss and schedule. The photos' captions must be tokenised."""
-    # The numbers of an epoch's photos. With --repeat, a small set's come several times.
+    # The numbers of an epoch's photos. With --repeat, a small set's come several times, or a set's never.
+    train = [photo for photo in train if repeats[photo.data_set]]
     numbers = [number for number, photo in enumerate(train) for _ in range(repeats[photo.data_set])]
 
     def augmented(inputs: Tensor) -> Tensor:
@@ -457,7 +463,7 @@ def suit_defaults(
 
 def counts(text: str) -> list[int]:
     """Reads --repeat for argparse."""
-    return [COUNT(count) for count in text.split(",")]
+    return [WHOLE(count) for count in text.split(",")]
 
 
 def block_counts(text: str) -> str:
@@ -487,7 +493,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse(argv)
     if args.scst_epochs and args.beam < 2:
         parser.error("self-critical training compares beams, so it needs --beam 2 or more, or --scst-epochs 0")
-    if args.repeat and (len(args.sets) < 2 or len(args.repeat) != len(args.sets)):
+    if args.repeat and (len(args.sets) < 2 or len(args.repeat) != len(args.sets) or not any(args.repeat)):
         parser.error("--repeat weighs several data sets; give one number for each --data, such as 1,3")
     if args.images and len(args.sets) > 1:
         parser.error("--images serves one --data; with several, put each set's photos beside its captions")

@@ -15,7 +15,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from .errors import InputError, MissingExtra, refuse_lfs_pointers
+from .errors import InputError, MissingExtra
+from .images import IS_LFS_POINTER, is_lfs_pointer
 from .tiling import SAME_SCALE
 
 FEATURE_SUFFIXES = (".npy", ".pt", ".h5")
@@ -62,14 +63,6 @@ class Encoding(NamedTuple):
 
 
 UNKNOWN_ENCODING = Encoding()
-
-
-def encoding_of(encoder: Mapping[str, Any] | None, preprocessing: Mapping[str, Any]) -> Encoding:
-    """How a slide model's features are made: by the `encoder` that it names, or as its training files said."""
-    if encoder:
-        size = preprocessing["size"]
-        return Encoding(encoder["source"], encoder["sha256"], preprocessing["mpp"], size, encoder["config"])
-    return Encoding(**preprocessing.get("encoding", {}))
 
 
 class Header(NamedTuple):
@@ -155,7 +148,8 @@ def _plain_errors(path: Path) -> Iterator[None]:
     except (MissingExtra, MemoryError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # each library has its own, and torch's message advises loading unsafely
-        refuse_lfs_pointers([path])
+        if is_lfs_pointer(path):
+            raise InputError(f"{path}: {IS_LFS_POINTER}") from None
         if isinstance(error, pickle.UnpicklingError) or "Python objects" in str(error):
             raise InputError(f"{path}: holds pickled objects, or is damaged; save one plain [n, width] array") from None
         raise InputError(f"{path}: truncated, damaged or not a {path.suffix} file; copy or extract it again") from None

@@ -22,7 +22,7 @@ import numpy as np
 from PIL import Image
 from PIL import TiffImagePlugin as tiff
 
-from .errors import SLIDES, why_unread
+from .discovery.ids import SLIDES, why_unread
 from .images import IS_LFS_POINTER, is_lfs_pointer
 from .tiling import (
     EXPORT,

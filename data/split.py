@@ -5,16 +5,21 @@ What is split are groups: rows that share a patient, a case or a cell in the col
 
 import hashlib
 import json
+import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
 
 from .errors import InputError
+from .images import is_image, listing
 from .patients import connected, named_patient, sharing
-from .tables.cells import examples
+from .tables.cells import PARTS, Notice, examples
+from .tables.sheets import DATA_FRAMES, WORKBOOKS
 from .tables.table import Row
 
 SHARES = {"train": 7, "val": 1, "test": 2}
@@ -29,6 +34,12 @@ FAR_OFF = 1.5  # a part that is this many times larger or smaller than its share
 SIZE_WEIGHT = 4  # how much more the parts' sizes count than the mean subtype's spread over them
 PARTNERS = 100  # only this many of the largest groups are tried as the other side of a swap
 DECIMALS = 12  # costs that agree to this many decimals are tied, so that rounding decides nothing
+
+# For `name_unused_splits`
+SPLIT_FILES = (".csv", ".tsv", ".json", ".jsonl", ".txt", *WORKBOOKS, *DATA_FRAMES)
+SPLIT_WORDS = {"split", "splits", "fold", "folds", "partition", "partitions", *PARTS}  # in such a file's name
+MAX_OPENED = 20  # other tables that are searched for a split,
+OPENED_BYTES = 1_000_000  # each this far
 
 Group = list[Row]  # rows that stay together, or one row that is linked to no other
 
@@ -82,6 +93,33 @@ def fold_splits(rows: Sequence[Row], folds: int, seed: int, notice: Callable[[st
     for text, numbers in folds_with.items():
         notice(f"fold {', '.join(numbers)}: {text}")
     return splits
+
+
+def name_unused_splits(table: Path, notice: Notice) -> None:
+    """For a caption file that gives no split: the files beside it that may, by their names or their cells."""
+    names = listing(table.parent) if os.access(table.parent, os.R_OK) else []
+    found = []
+    unopened = MAX_OPENED
+    for path in (table.parent / name for name in names if not is_image(name)):
+        words = set(re.findall("[a-z]+", path.stem.lower()))
+        if path.name == table.name:
+            continue
+        if path.suffix.lower() not in SPLIT_FILES:
+            if words & (SPLIT_WORDS - PARTS.keys()) and path.is_dir():  # train/ is only where some inputs are
+                found.append(path.name)
+        elif words & SPLIT_WORDS:
+            found.append(path.name)
+        elif unopened and path.is_file() and os.access(path, os.R_OK):
+            unopened -= 1
+            with path.open(errors="replace", encoding="utf-8") as file:
+                cells = re.split(r'[,;\t|\n"]', file.read(OPENED_BYTES).lower())
+            if len({PARTS[cell] for cell in cells if cell in PARTS}) > 1:
+                found.append(path.name)
+    if found:
+        notice(
+            f"{table}: a split in {examples(found)} is not used; to keep to it, have one table with a split column "
+            "of train, val or test"
+        )
 
 
 def split_hash(split: dict[str, str]) -> str:

@@ -104,6 +104,14 @@ def names_an_encoder(model: Model) -> TypeGuard[SlideClassifier | WholeSGMT | PT
     return isinstance(model, SlideClassifier | WholeSGMT | PTSN) and model.config.encoder is not None
 
 
+def encoding_of(config: dict[str, Any], preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a slide model's data.features.Encoding: the encoder that it names, or its training files' own."""
+    if encoder := config.get("encoder"):
+        framing = {"mpp": preprocessing["mpp"], "size": preprocessing["size"]}
+        return {"encoder": encoder["source"], "sha256": encoder["sha256"], "config": encoder["config"], **framing}
+    return preprocessing.get("encoding", {})
+
+
 def build_model(kind: str, config: dict[str, Any]) -> Model:
     """A model with random weights, from the `kind` and `config` that a checkpoint stores."""
     model: Any

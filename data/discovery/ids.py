@@ -1,4 +1,4 @@
-"""What a name says: which id of a table it belongs to, and which slide a patch was cut from.
+"""What a name says: its file's format, which id of a table it belongs to, and which slide a patch was cut from.
 
 Training, captioning and scoring all pair names with ids by one rule:
 
@@ -18,13 +18,89 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import ARRAYS, PICTURES, SLIDES, InputError
+from ..errors import InputError
 from ..features import FEATURE_SUFFIXES
 from ..images import IMAGE_SUFFIXES
 from ..tables.cells import examples
-from ..tiling import SLIDE_SUFFIXES
+from ..tiling import EXPORT, SLIDE_SUFFIXES
+
+# Suffixes
+
+
+class Unread(NamedTuple):
+    """Formats that we know and do not read."""
+
+    files: str  # what to call them
+    remedy: str
+    names: dict[str, str]  # each format's name -> its suffixes
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return tuple(" ".join(self.names.values()).split())
+
+
+PICTURES = Unread(
+    "pictures",
+    "save them as JPEG or PNG, from a photo viewer or with `magick IN OUT.jpg`",
+    {
+        "HEIF": ".heic .heif .hif",
+        "JPEG XL": ".jxl",
+        "JPEG XR": ".jxr",
+        "OpenEXR": ".exr",
+        "Photoshop": ".psd",
+        "camera raw": ".dng .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .raf .rw2 .rwl .pef .srw .x3f .3fr .iiq",
+    },
+)
+SLIDES = Unread(  # some are TIFFs that hold a preview, which must not pass for the slide
+    "slides",
+    EXPORT,
+    {
+        "Olympus VSI": ".vsi .ets",
+        "Olympus OIR": ".oir",
+        "Philips iSyntax": ".isyntax .i2syntax",
+        "KFBIO": ".kfb",
+        "Sqray": ".sdpc",
+        "Motic": ".mds .mdsx",
+        "UNIC": ".tmap",
+        "Nikon": ".nd2",
+        "Leica": ".lif",
+        "Zeiss": ".zvi",
+        "Imaris": ".ims",
+        "Zarr": ".zarr",
+        "Deep Zoom": ".dzi .szi",
+        "a file for each channel": ".ndpis .afi",
+    },
+)
+ARRAYS = Unread(
+    "files",
+    "if they hold features, save each slide's as one array [n, width] in .npy, .pt or .h5",
+    {
+        "arrays": ".npz .hdf5 .hdf .pth .safetensors .mat",
+        "pickles": ".pkl .pickle .joblib",
+        "tables": ".h5ad .parquet .feather .arrow .tfrecord .tfrecords",
+    },
+)
+PACKED = Unread("files", "unpack them", {"archives": ".zip .tar .tgz .gz .bz2 .xz .zst .7z .rar"})
+UNFINISHED = Unread(
+    "files",
+    "finish or repeat the download",
+    {"unfinished downloads": ".partial .part .crdownload .download .opdownload .filepart .incomplete .gstmp .aria2"},
+)
+WHY_UNREAD = {  # by suffix
+    suffix: f"{suffix} {unread.files} ({name}) are not read; {unread.remedy}"
+    for unread in (PICTURES, SLIDES, ARRAYS, PACKED, UNFINISHED)
+    for name, suffixes in unread.names.items()
+    for suffix in suffixes.split()
+}
+
+
+def why_unread(path: Path | str) -> str | None:
+    """For a file whose suffix is of such a format: which it is, and the remedy."""
+    return WHY_UNREAD.get(os.path.splitext(path)[1].lower())
+
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 SCAN_SUFFIXES = (*SLIDE_SUFFIXES, ".btf", ".tf2", ".tf8", ".qptiff")  # the last four are TIFF under other names

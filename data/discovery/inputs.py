@@ -14,12 +14,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..errors import INPUT_ERRORS, InputError, refuse_lfs_pointers, why_unread
+from ..errors import INPUT_ERRORS, InputError
 from ..features import FEATURE_SUFFIXES
 from ..images import listing
 from ..tables.cells import Columns, Notice, examples, quiet
 from ..tables.table import CaseTable, read_captioned_cases, read_cases
-from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, Closeness, are_numbers, slide_name
+from .ids import INPUT_SUFFIXES, PICTURE_SUFFIXES, Closeness, are_numbers, slide_name, why_unread
 from .slides import (
     KINDS,
     LISTED,
@@ -48,6 +48,7 @@ from .walk import (
     folders_below,
     is_dicom,
     name_left_out,
+    refuse_lfs_pointers,
     walk,
 )
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import INPUT_ERRORS, InputError, MissingFile, refuse_lfs_pointers
+from ..errors import INPUT_ERRORS, InputError, MissingFile
 from ..images import listing
 from ..tables.cells import Notice, examples
 from ..tables.table import CaseTable
@@ -47,6 +47,7 @@ from .walk import (
     largest_lone_patch,
     name_left_out,
     parts_of,
+    refuse_lfs_pointers,
     scans_among,
     unread,
     walk,

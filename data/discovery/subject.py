@@ -15,9 +15,9 @@ import numpy as np
 from PIL import Image
 
 from ..errors import INPUT_ERRORS, InputError
-from ..errors import SLIDES as UNREAD_SLIDES
 from ..images import is_image, open_image
 from .ids import PICTURE_SUFFIXES, TIFF_SUFFIXES
+from .ids import SLIDES as UNREAD_SLIDES
 from .slides import check_exists
 from .walk import file_kind, files_below
 

@@ -16,23 +16,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import ARRAYS, INPUT_ERRORS, PACKED, UNFINISHED, why_unread
+from ..errors import INPUT_ERRORS, InputError
 from ..features import FEATURE_SUFFIXES, NoBag, feature_shape, read_features
-from ..images import CLUTTER, image_size, is_image, listing, opened
+from ..images import CLUTTER, IS_LFS_POINTER, image_size, is_image, is_lfs_pointer, listing, opened
 from ..scans import DICOM_PREAMBLE, has_dicom_mark
 from ..tables.cells import Notice, examples
 from ..tables.table import CaseTable
 from ..tiling import Slide
 from .ids import (
+    ARRAYS,
     INPUT_SUFFIXES,
+    PACKED,
     SCAN_SUFFIXES,
     SIGN,
     TIATOOLBOX_FEATURES,
     TIFF_SUFFIXES,
+    UNFINISHED,
     Ids,
     composed,
     slide_name,
     stem,
+    why_unread,
 )
 
 DEPTH = 4  # levels of folders that are searched, a slide's own folder included
@@ -242,6 +246,13 @@ def parts_of(path: Path | str) -> list[str]:
         return [f"_{own}_"]
     features = TIATOOLBOX_FEATURES.fullmatch(name)
     return [f"{features[1]}.position.npy"] if features else []
+
+
+def refuse_lfs_pointers(files: Collection[Path | str]) -> None:
+    """One error for them all, if none of these files was fetched. It opens no more than one that was."""
+    if files and all(is_lfs_pointer(file) for file in files):
+        others = f", which holds {len(files) - 1:,} more" if len(files) > 1 else ""
+        raise InputError(f"{next(iter(files))}: {IS_LFS_POINTER}{others}")
 
 
 def is_store(path: Path | str) -> bool:

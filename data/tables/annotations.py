@@ -50,11 +50,6 @@ SIDECARS = (".caption", ".txt")  # a photo's caption in a file of the same name,
 FOLDER_PARTS = PARTS | {"eval": "test", "evaluation": "test"}  # as Hugging Face reads a folder's name
 DEPTH = 3  # levels of folders that are searched for caption files, and by a run of format 1 or 2 for photos
 
-SPLIT_FILES = (".csv", ".tsv", ".json", ".jsonl", ".txt", *WORKBOOKS, *DATA_FRAMES)
-SPLIT_WORDS = {"split", "splits", "fold", "folds", "partition", "partitions", *PARTS}  # in such a file's name
-MAX_OPENED = 20  # other tables that are searched for a split,
-OPENED_BYTES = 1_000_000  # each this far
-
 COCO_PHOTO = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(000000\d{6})\.jpg", re.IGNORECASE)  # 2017's have no prefix
 FLICKR_LIST = re.compile(r"flickr.*\.(train|dev|val|test)images\.txt", re.IGNORECASE)
 TOKEN_LINE = re.compile(r'"?([^\t#,"]+)#\d+"?(?:[ \t]+(.*))?')  # name.jpg#0, a tab, a caption
@@ -116,32 +111,6 @@ def _file_parts(files: list[Path], folder: Path) -> dict[Path, str | None]:
         return {}
     parts = {file: _part_in(str(file.relative_to(folder))) for file in files}
     return parts if len(set(parts.values()) - {None}) == len(files) else {}
-
-
-def name_unused_splits(table: Path, notice: Notice) -> None:
-    """For a caption file that gives no split: the files beside it that may, by their names or their cells."""
-    found = []
-    unopened = MAX_OPENED
-    for path in (Path(file) for file in next(levels(table.parent)) if not is_image(file)):
-        words = set(re.findall("[a-z]+", path.stem.lower()))
-        if path.name == table.name:
-            continue
-        if path.suffix.lower() not in SPLIT_FILES:
-            if words & (SPLIT_WORDS - PARTS.keys()) and path.is_dir():  # train/ is only where some inputs are
-                found.append(path.name)
-        elif words & SPLIT_WORDS:
-            found.append(path.name)
-        elif unopened and path.is_file() and os.access(path, os.R_OK):
-            unopened -= 1
-            with path.open(errors="replace", encoding="utf-8") as file:
-                cells = re.split(r'[,;\t|\n"]', file.read(OPENED_BYTES).lower())
-            if len({PARTS[cell] for cell in cells if cell in PARTS}) > 1:
-                found.append(path.name)
-    if found:
-        notice(
-            f"{table}: a split in {examples(found)} is not used; to keep to it, have one table with a split column "
-            "of train, val or test"
-        )
 
 
 # Which files hold the captions

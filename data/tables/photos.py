@@ -12,8 +12,8 @@ from ..discovery.ids import composed
 from ..errors import InputError
 from ..images import is_image, listing
 from ..patients import link_patients
-from ..split import random_key, refuse_divided_patients, split_rows
-from .annotations import COCO_FILE, flickr_parts, levels, name_unused_splits, read_caption_files
+from ..split import name_unused_splits, random_key, refuse_divided_patients, split_rows
+from .annotations import COCO_FILE, flickr_parts, levels, read_caption_files
 from .cells import Columns, Notice, examples, quiet
 from .sheets import ARCHIVES, MissingColumn
 from .table import USUAL, Request, Row, in_nfc

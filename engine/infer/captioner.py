@@ -24,11 +24,11 @@ from plaincap.data.discovery.ids import slide_name
 from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos, reading_of, same_id
 from plaincap.data.discovery.slides import Contents, Source, slides_of
 from plaincap.data.errors import INPUT_ERRORS, InputError
-from plaincap.data.features import Encoding, encoding_of
+from plaincap.data.features import Encoding
 from plaincap.data.images import read_photo
 from plaincap.data.tables.table import Given
 from plaincap.data.vocab import END, Vocab
-from plaincap.nets.checkpoint import Checkpoint, SlideModel, names_an_encoder
+from plaincap.nets.checkpoint import Checkpoint, SlideModel, encoding_of, names_an_encoder
 from plaincap.nets.encoders import NamedEncoder
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import SGMT, PatchModel
@@ -370,7 +370,7 @@ class SlideCaptioner(Captioner):
 
     @property
     def encoding(self) -> Encoding:
-        return encoding_of(getattr(self.model.config, "encoder", None), self.checkpoint.preprocessing)
+        return Encoding(**encoding_of(vars(self.model.config), self.checkpoint.preprocessing))
 
     @property
     def fetches_an_encoder(self) -> bool:

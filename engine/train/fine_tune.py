@@ -18,12 +18,12 @@ from torch import Tensor
 
 from plaincap.data.catalogue import Catalogue
 from plaincap.data.errors import InputError
-from plaincap.data.features import Encoding, encoding_of
+from plaincap.data.features import Encoding
 from plaincap.data.patients import SharedStatements
 from plaincap.data.tables.cells import examples
 from plaincap.data.tables.table import Row, respelled
 from plaincap.data.vocab import Vocab, pieces
-from plaincap.nets.checkpoint import Checkpoint, load_checkpoint, read_checkpoint
+from plaincap.nets.checkpoint import Checkpoint, encoding_of, load_checkpoint, read_checkpoint
 from plaincap.nets.layers import END
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import SGMT, SGMTConfig
@@ -106,7 +106,7 @@ def check_features(path: Path, features: int, encoding: Encoding) -> None:
     """Refuse slides that the SGMT model in `path` cannot read. `features` is their width, or 0 for pixels."""
     saved = read_checkpoint(path)
     wanted = saved["config"]["features"]
-    own = encoding_of(saved["config"].get("encoder"), saved["preprocessing"])
+    own = Encoding(**encoding_of(saved["config"], saved["preprocessing"]))
     if encoding.differs_from(own):
         raise InputError(f"{path} takes features by {own}, but these are by {encoding}; give it those, or drop --init")
     if features == wanted or (own.sha256 and encoding.sha256):

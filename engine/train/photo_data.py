@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaincap.data.errors import INPUT_ERRORS, refuse_lfs_pointers
+from plaincap.data.discovery.walk import refuse_lfs_pointers
+from plaincap.data.errors import INPUT_ERRORS
 from plaincap.data.images import open_image, read_photo
 from plaincap.data.tables.photos import Photo
 from plaincap.data.vocab import Vocab

@@ -17,14 +17,14 @@ from plaincap.data.bags import Bag, CaseBag, Refused, SlideFile, bags_in, open_b
 from plaincap.data.discovery.slides import KINDS, Source, case_of, find_table, match_table, slides_of
 from plaincap.data.discovery.walk import LARGEST_PATCH
 from plaincap.data.errors import INPUT_ERRORS, InputError, MissingExtra
-from plaincap.data.features import UNKNOWN_ENCODING, Encoding, encoding_of, read_header
+from plaincap.data.features import UNKNOWN_ENCODING, Encoding, read_header
 from plaincap.data.patients import link_patients
 from plaincap.data.sampling import Plan, Sample, sample
-from plaincap.data.tables.annotations import name_unused_splits
+from plaincap.data.split import name_unused_splits
 from plaincap.data.tables.cells import Columns
 from plaincap.data.tables.table import Row, case_row, cases_of, in_nfc, read_slide_table, respelled, subtype_column
 from plaincap.data.vocab import Vocab
-from plaincap.nets.checkpoint import Checkpoint, SlideModel
+from plaincap.nets.checkpoint import Checkpoint, SlideModel, encoding_of
 from plaincap.nets.layers import PAD
 
 from ..console import notice
@@ -150,7 +150,7 @@ class Cohort:
         model = setup.checkpoint.model
         assert isinstance(model, SlideModel)
         preprocessing = setup.checkpoint.preprocessing
-        encoding = encoding_of(getattr(model.config, "encoder", None), preprocessing)
+        encoding = Encoding(**encoding_of(vars(model.config), preprocessing))
         bags = self.bags(preprocessing["size"], preprocessing["mpp"], model.config.features, encoding)
         for bag in bags:
             if bag.id in setup.tissue:
