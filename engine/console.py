@@ -88,10 +88,11 @@ class Progress:
         self.shown = now
 
         rate = (done - self.first) / (now - self.start)
-        figures = f" | {done:,} | {rate:.1f} {self.unit}/s"
+        speed = f"{rate:.1f} {self.unit}/s" if rate >= 1 else f"{rate:.2g} {self.unit}/s"
+        figures = f" | {done:,} | {speed}"
         if self.total:
             left = duration((self.total - done) / rate)
-            figures = f" | {done / self.total:.0%} | {rate:.1f} {self.unit}/s | {left} left"
+            figures = f" | {done / self.total:.0%} | {speed} | {left} left"
         line = printable(text)[: COLUMNS - len(figures)] + figures
         if on_terminal:
             print(CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
