@@ -8,6 +8,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -82,12 +83,9 @@ def subject_of(paths: Sequence[Path]) -> str | None:
 def _files_at(paths: Sequence[Path]) -> list[str]:
     files: list[str] = []
     for path in paths:
-        try:
+        with suppress(*INPUT_ERRORS):  # such a path fails in its turn
             check_exists(path)
             files += files_below(path)
-        except INPUT_ERRORS:
-            if len(paths) == 1:  # among others, it fails in its turn
-                raise
     return files
 
 
