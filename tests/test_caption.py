@@ -166,8 +166,9 @@ def test_which_checkpoint_is_taken_when_none_is_named(run, toy_runs, toy_data, c
     monkeypatch.chdir(tmp_path)
     photo = toy_data["ptsn"] / "images/scene-0000.png"
     assert run(None, cohort)[0] == 2
+    shutil.copytree(toy_runs["ptsn"], tmp_path / "runs/ptsn-demo")
+    assert run(None, cohort / "slide-000")[0] == 2
     for name, path, taken in [
-        ("ptsn-demo", cohort / "slide-000", "ptsn-demo"),
         ("sgmt-demo", cohort, "sgmt-demo"),
         ("sgmt", cohort, "sgmt"),
         ("sgmt", photo, "ptsn-demo"),

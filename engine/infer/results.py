@@ -137,7 +137,7 @@ def code_version() -> dict[str, Any]:
     """This code's version and a digest of its source. Also its commit and whether that was edited, where git knows."""
     root = Path(__file__).resolve().parents[2]  # a clone, or the installed package
     scripts = root / "scripts" if (root / "scripts").is_dir() else root
-    source = [scripts / f"{name}.py" for name in SCRIPTS]
+    source = [file for name in SCRIPTS for file in scripts.glob(f"{name}.py")]  # a user's copy may lack some
     for folder in ("data", "engine", "metrics", "nets"):
         source += sorted(root.glob(f"{folder}/**/*.py"))
     code = digest(file.read_bytes().replace(b"\r\n", b"\n") for file in source)
