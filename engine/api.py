@@ -103,7 +103,7 @@ def checkpoint_file(name: str | os.PathLike) -> Path:
 def default_checkpoint(paths: Sequence[Path]) -> Path:
     """The user's model for this subject, where a real run comes before a demo. Photos fall back on the starter."""
     are_scenes = all(SCENES_FOLDER.name in path.resolve().parts for path in paths)  # the PTSN demo's
-    subject = PHOTOS if are_scenes else subject_of(paths)
+    subject = subject_of(paths)
     slide_models = [path for path in map(_model_in, ("sgmt", "sgmt-demo")) if path.exists()]
     photo_models = [path for path in map(_model_in, ("ptsn", "ptsn-demo")) if path.exists()]
 

@@ -41,6 +41,8 @@ YELLOW_TO_CYAN = (50, 205)
 SHADOW = 30
 STAINED_SHARE = 0.6  # of all that is not glass
 SOME = 0.01
+DRAWING_COLOURS = 8  # at most
+DRAWING_CONTRAST = 60  # which a blank patch lacks
 
 
 def subject_of(paths: Sequence[Path]) -> str | None:
@@ -106,6 +108,8 @@ def _look_at(file: str) -> str | None:
 
     shrunk = picture.resize((SIDE, SIDE), Image.Resampling.NEAREST).convert("HSV")
     hue, saturation, brightness = np.asarray(shrunk, float).transpose(2, 0, 1)
+    if shrunk.getcolors(DRAWING_COLOURS) and max(np.ptp(saturation), np.ptp(brightness)) > DRAWING_CONTRAST:
+        return PHOTOS  # a drawing, which is no tissue whatever its colours
     hue *= 360 / 255
     coloured = saturation * brightness / 255 >= LEAST_CHROMA
 
