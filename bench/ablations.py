@@ -21,7 +21,8 @@ from statistics import fmean, stdev
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from plaincap import train_ptsn, train_sgmt
+import plaincap.train_ptsn as train_ptsn
+import plaincap.train_sgmt as train_sgmt
 from plaincap.engine.flags import number
 from plaincap.metrics.baselines import MODEL
 from plaincap.metrics.scores import Student

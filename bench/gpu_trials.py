@@ -15,7 +15,9 @@ import torch
 from PIL import Image
 
 import plaincap
-from plaincap import extract, train_ptsn, train_sgmt
+import plaincap.extract as extract
+import plaincap.train_ptsn as train_ptsn
+import plaincap.train_sgmt as train_sgmt
 from plaincap.data.demo import draw_scenes, draw_slides
 from plaincap.data.features import read_features, read_header
 from plaincap.data.vocab import Vocab

@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 from transformers import AutoModel
 
 import plaincap
-from plaincap import extract
+import plaincap.extract as extract
 from plaincap.nets.whole import SlideClassifier
 
 from .timing import Contender, Row, measure
