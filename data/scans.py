@@ -147,7 +147,10 @@ def _open_tiff(path: Path, pages: list[Tags], fallback_mpp: float | None) -> Sca
             scan.mpp_xy = description.mpp_xy
     elif fallback_mpp is None and not is_plausible(scan.mpp_xy):
         scan.mpp_xy = PLACEHOLDER_MPP
-        warning = "the file's scale of exactly 1 micron per pixel may be a placeholder; if so, give --mpp"
+        warning = (
+            "the file's scale of exactly 1 micron per pixel may be a placeholder; if so, give --mpp to caption.py, "
+            "or --slide-mpp to training and extract.py"
+        )
         scan.warnings = [*scan.warnings, warning]
     return scan
 

@@ -68,6 +68,7 @@ def test_a_scale_that_cannot_be_trusted_asks_for_mpp(tmp_path):
 def test_exactly_one_micron_is_doubted_and_yields_to_mpp(tmp_path):
     path = write_ome(tmp_path, scale(1.0))
     assert bag(path).grid().span == 64 and "placeholder" in bag(path).warnings()[0]
+    assert "--slide-mpp" in bag(path).warnings()[0]  # in extract.py, --mpp would leave the slide's scale wrong
     assert bag(path, 0.5).grid().span == 128 and bag(path, 0.5).warnings() == []
 
 
