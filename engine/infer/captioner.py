@@ -5,6 +5,7 @@ What each model does with an input is in voting.py, whole.py, whole_decoder.py a
 
 import argparse
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -23,9 +24,11 @@ from plaincap.data.bags import Bag, Refused, open_bag
 from plaincap.data.discovery.ids import slide_name
 from plaincap.data.discovery.inputs import NO_CASES, SlideFinder, find_photos, reading_of, same_id
 from plaincap.data.discovery.slides import Contents, Source, slides_of
+from plaincap.data.discovery.walk import name_left_out
 from plaincap.data.errors import INPUT_ERRORS, InputError
 from plaincap.data.features import Encoding
 from plaincap.data.images import read_photo
+from plaincap.data.tables.cells import quiet
 from plaincap.data.tables.table import Given
 from plaincap.data.vocab import END, Vocab
 from plaincap.nets.checkpoint import Checkpoint, SlideModel, encoding_of, names_an_encoder
@@ -198,7 +201,14 @@ class Captioner(ABC):
         chosen = self._checked(options)
         if isinstance(items, str | os.PathLike | Image.Image):
             items = [items]
-        find = self.finder(chosen, lambda _: None)
+        finder = self.finder(chosen, quiet)
+
+        def find(paths: Sequence[Path]) -> list[Contents]:
+            """An unfinished download or a packed slide gets no result, so the caller must hear of it another way."""
+            found = finder(paths)
+            name_left_out([one for contents in found for one in contents.left_out if one.stands_for], warnings.warn)
+            return found
+
         if isinstance(items, list | tuple):
             return self._results(self._gather(list(enumerate(items)), find), chosen)
         return self._results(self._stream(enumerate(items), find), chosen)
@@ -277,7 +287,7 @@ class Captioner(ABC):
     def _only_source(self, path: str | os.PathLike, options: Options) -> Source:
         if not path:
             raise InputError(EMPTY_PATH)
-        (contents,) = self.finder(options, lambda _: None)([Path(path).expanduser()])
+        (contents,) = self.finder(options, quiet)([Path(path).expanduser()])
         sources = contents.or_raise()
         if len(sources) > 1:
             raise InputError(f"{path} holds {len(sources)} {self.SUBJECT}; use caption_all")

@@ -97,6 +97,15 @@ def test_bad_inputs_keep_their_place_among_the_results(photos):
     assert list(photos.caption_all([])) == []
 
 
+@pytest.mark.parametrize("container", [list, iter])
+def test_an_unfinished_slide_is_a_warning(slides, tmp_path, container):
+    for name in ("a/0.png", "b.svs.part"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (64, 64), "violet").save(tmp_path / name, "PNG")
+    with pytest.warns(UserWarning, match="b.svs.part.*download"):
+        assert [result.id for result in slides.caption_all(container([tmp_path]))] == ["a"]
+
+
 def test_the_callers_state_is_left_alone(photos):
     state = torch.get_rng_state()
     for _ in plaincap.load(PINNED / "sgmt.pt", precision="bf16").caption_all(PINNED / "sgmt", batch=2):
