@@ -175,6 +175,12 @@ def _pooled(x: Tensor, dim: int) -> Tensor:
     return torch.stack(means, dim)
 
 
+def from_anywhere(source: str) -> str:
+    """An encoder's name as a checkpoint stores it. A local copy must be found from any folder."""
+    local = Path(source).expanduser()
+    return os.path.abspath(local) if local.exists() else source
+
+
 @dataclass(frozen=True)
 class NamedEncoder:
     """What a checkpoint stores in place of the weights."""
@@ -186,9 +192,7 @@ class NamedEncoder:
     @classmethod
     def find(cls, source: str) -> "NamedEncoder":
         encoder, sha256 = load_encoder(source)
-        local = Path(source).expanduser()
-        name = os.path.abspath(local) if local.exists() else source  # so that it is found from any folder
-        return cls(name, sha256, encoder.config.to_dict())
+        return cls(from_anywhere(source), sha256, encoder.config.to_dict())
 
     @property
     def settings(self) -> EncoderConfig:

@@ -6,7 +6,6 @@ run that has begun no longer needs it. `adapted` gives a new run its model, with
 """
 
 import argparse
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -24,6 +23,7 @@ from plaincap.data.tables.cells import examples
 from plaincap.data.tables.table import Row, respelled
 from plaincap.data.vocab import Vocab, pieces
 from plaincap.nets.checkpoint import Checkpoint, encoding_of, load_checkpoint, read_checkpoint
+from plaincap.nets.encoders import from_anywhere
 from plaincap.nets.layers import END
 from plaincap.nets.ptsn import PTSN
 from plaincap.nets.sgmt import SGMT, SGMTConfig
@@ -173,12 +173,6 @@ def adapted(
         doubt=None,  # it was calibrated for other weights and other slides
         details=None if captions else start.details,
     )
-
-
-def from_anywhere(source: str) -> str:
-    """--weights may be a local copy of the model's encoder, which must then be found from any folder."""
-    local = Path(source).expanduser()
-    return os.path.abspath(local) if local.exists() else source
 
 
 def _new_words(vocab: Vocab, captions: Sequence[Sequence[str]], min_count: int) -> list[str]:
