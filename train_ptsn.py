@@ -382,6 +382,12 @@ def stages(
     references = [[vocab.encode(text, rare_words) for text in photo.captions] for photo in train]
     reward = Reward(references, END if args.reward_end else None)
 
+    # Against a lone caption, the best reward is for learning it by heart, and it would swamp the other photos' rewards.
+    with_several = [number for number in numbers if len(train[number].captions) > 1]
+    if len(numbers) / 2 < len(with_several) < len(numbers):
+        notice("self-critical training leaves out the photos that have only one caption, as most have several")
+        numbers = with_several
+
     def load_photos(places: list[int], epoch: int) -> tuple[Tensor, list[int]]:
         chosen = [numbers[place] for place in places]
         batch = [train[i] for i in chosen]

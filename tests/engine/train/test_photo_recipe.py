@@ -13,10 +13,12 @@ import plaincap
 import train_ptsn
 import train_sgmt
 from data.tables.photos import Photo, read_photo_set
+from data.vocab import Vocab
 from engine.devices import World
 from engine.train.loop import fit
 from metrics.baselines import blindness, fixed_captions
 from nets import backbones
+from nets.checkpoint import load_checkpoint
 
 
 def suited(flags, photos, out, gpus=1):
@@ -123,7 +125,7 @@ def test_several_sets_keep_their_splits_and_scores_and_teach_no_held_out_photo(t
     tested = next(photo for photo in own if photo.split == "test")
     small = tmp_path / "small"
     small.mkdir()
-    rows = [("image", "split", "caption")]
+    rows = [("image", "split", "caption"), *((f"scene-{number:04}.png", "train", "A wall.") for number in range(4))]
     for number, part in enumerate(["train"] * 4 + ["val", "test", "test"]):
         Image.new("RGB", (32, 32), (30 * number, 0, 0)).save(small / f"scene-{number:04}.png")
         rows.append((f"scene-{number:04}.png", part, f"A plain wall number {number}."))
@@ -143,3 +145,17 @@ def test_several_sets_keep_their_splits_and_scores_and_teach_no_held_out_photo(t
     said = {one["image_id"]: one["caption"] for one in json.loads((tmp_path / "run/predictions.json").read_text())}
     alone = plaincap.evaluate([said[f"small/{name}"] for name, _, _ in rows[-2:]], [text for _, _, text in rows[-2:]])
     assert json.loads((tmp_path / "run/scores.json").read_text())["by_set"]["small"] == {"photos": 2, **alone}
+
+
+@pytest.mark.parametrize(("counts", "taken"), [([5, 2, 1], 2), ([5, 1, 1], 3), ([1, 1, 1], 3), ([5, 5, 5], 3)])
+def test_self_critical_training_leaves_out_the_few_photos_with_one_caption(toy_runs, counts, taken):
+    checkpoint = load_checkpoint(toy_runs["ptsn"] / "model.pt")
+    vocab = Vocab(**checkpoint.vocabulary)
+    photos = [Photo(str(i), "", path=Path(), captions=("a",) * count, split="train") for i, count in enumerate(counts)]
+    args = train_ptsn.flags().parse([])
+    world = World(torch.device("cpu"))
+    first, second = train_ptsn.stages(checkpoint.model, vocab, lambda batch, _: batch, photos, [], {"": 1}, args, world)
+
+    assert first.items == 3
+    batch, _ = second.load(list(range(second.items)), 0)
+    assert batch == photos[:taken]
