@@ -137,14 +137,6 @@ class Contents:
         except INPUT_ERRORS as error:
             self.error = error
 
-    def or_raise(self) -> list[Source]:
-        """The sources, for a caller to whom a path with none is an error."""
-        if self.error:
-            raise self.error
-        if not self.sources:
-            raise InputError(next(iter(self.lost.values())))
-        return self.sources
-
 
 def resolve(
     paths: Sequence[Path], table_for: TableFor, layout: str, patch_size: int, kinds: Sequence[str] = tuple(KINDS)

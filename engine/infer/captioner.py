@@ -184,7 +184,7 @@ class Captioner(ABC):
         if isinstance(item, list | tuple):
             raise TypeError("caption takes one input; give a list to caption_all, or stack patches into one array")
 
-        one: Input = self._only_source(item, chosen) if _is_path(item) else self._in_memory(item, 0)
+        one = self._only_input(item, chosen) if _is_path(item) else self._in_memory(item, 0)
         if id is not None:
             one = one._replace(id=str(id))
 
@@ -201,17 +201,21 @@ class Captioner(ABC):
         chosen = self._checked(options)
         if isinstance(items, str | os.PathLike | Image.Image):
             items = [items]
-        finder = self.finder(chosen, quiet)
+        find = self._warning_finder(chosen)
+        if isinstance(items, list | tuple):
+            return self._results(self._gather(list(enumerate(items)), find), chosen)
+        return self._results(self._stream(enumerate(items), find), chosen)
+
+    def _warning_finder(self, options: Options) -> Finder:
+        """An unfinished download or a packed slide gets no result, so the caller must hear of it another way."""
+        finder = self.finder(options, quiet)
 
         def find(paths: Sequence[Path]) -> list[Contents]:
-            """An unfinished download or a packed slide gets no result, so the caller must hear of it another way."""
             found = finder(paths)
             name_left_out([one for contents in found for one in contents.left_out if one.stands_for], warnings.warn)
             return found
 
-        if isinstance(items, list | tuple):
-            return self._results(self._gather(list(enumerate(items)), find), chosen)
-        return self._results(self._stream(enumerate(items), find), chosen)
+        return find
 
     def _gather(self, items: Sequence[tuple[int, Any]], find: Finder) -> list[Input]:
         """The slides, cases or photos that these paths and arrays stand for. Each comes with its place."""
@@ -284,14 +288,18 @@ class Captioner(ABC):
         self.given_of(options)
         return options
 
-    def _only_source(self, path: str | os.PathLike, options: Options) -> Source:
+    def _only_input(self, path: str | os.PathLike, options: Options) -> Input:
         if not path:
             raise InputError(EMPTY_PATH)
-        (contents,) = self.finder(options, quiet)([Path(path).expanduser()])
-        sources = contents.or_raise()
-        if len(sources) > 1:
-            raise InputError(f"{path} holds {len(sources)} {self.SUBJECT}; use caption_all")
-        return sources[0]
+        (contents,) = self._warning_finder(options)([Path(path).expanduser()])
+        if contents.error:
+            raise contents.error
+
+        # A file that cannot be read counts too, or the result would pass for that of the whole folder.
+        inputs = inputs_in(contents, Path(path))
+        if contents.sources and len(inputs) > 1:
+            raise InputError(f"{path} holds {len(inputs)} {self.SUBJECT}; use caption_all")
+        return inputs[0]
 
     def _in_memory(self, item: Any, place: int) -> InMemory:
         """A picture that PIL opened goes by its file's name, as it would in caption.py. Others go by their place."""

@@ -101,9 +101,26 @@ def test_bad_inputs_keep_their_place_among_the_results(photos):
 def test_an_unfinished_slide_is_a_warning(slides, tmp_path, container):
     for name in ("a/0.png", "b.svs.part"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        Image.new("RGB", (64, 64), "violet").save(tmp_path / name, "PNG")
+        Image.effect_noise((64, 64), 40).convert("RGB").save(tmp_path / name, "PNG")
     with pytest.warns(UserWarning, match="b.svs.part.*download"):
         assert [result.id for result in slides.caption_all(container([tmp_path]))] == ["a"]
+    with pytest.warns(UserWarning, match="b.svs.part.*download"):
+        assert slides.caption(tmp_path).id == "a"
+
+
+def test_one_result_never_stands_for_a_folder_that_also_holds_an_unreadable_input(slides, photos, tmp_path):
+    for model, readable, other in [(slides, "s/a/0.png", "s/b.vsi"), (photos, "p/a.png", "p/b.heic")]:
+        (tmp_path / readable).parent.mkdir(parents=True)
+        Image.new("RGB", (64, 64), "violet").save(tmp_path / readable)
+        (tmp_path / other).write_bytes(b"not read")
+        with pytest.raises(ValueError, match="holds 2 .*; use caption_all"):
+            model.caption((tmp_path / other).parent)
+
+
+def test_a_folder_with_only_an_unreadable_input_raises_its_cause(slides, tmp_path):
+    (tmp_path / "b.vsi").write_bytes(b"not read")
+    with pytest.raises(ValueError, match="b.vsi: .* are not read"):
+        slides.caption(tmp_path)
 
 
 def test_the_callers_state_is_left_alone(photos):
