@@ -22,6 +22,7 @@ from torch import Tensor
 
 from plaincap.data.demo import SCENES_FOLDER, draw_scenes, drawn
 from plaincap.data.errors import InputError
+from plaincap.data.tables.cells import quiet
 from plaincap.data.tables.photos import Photo, by_data_set, read_photo_set, read_photo_sets
 from plaincap.data.vocab import END, Vocab
 from plaincap.engine.console import notice
@@ -183,7 +184,7 @@ def train(parser: TrainingParser, args: argparse.Namespace, world: World) -> Non
     photos = read_photos(split_seed(args), notice)
     repeats = dict(zip(by_data_set(photos), args.repeat or [1] * len(sets), strict=True))
     # If another seed gives the same split, no seed has a say in it.
-    if args.split_seed is not None and photos == read_photos(args.split_seed + 1, lambda _: None):
+    if args.split_seed is not None and photos == read_photos(args.split_seed + 1, quiet):
         parser.set_aside(["split_seed"], "the data gives its own split")
     if not any(photo.patient for photo in photos):
         parser.set_aside(["min_patients"], "the captions have no patient column")
