@@ -24,13 +24,13 @@ from engine.train import fine_tune
 
 @pytest.fixture(scope="module")
 def starter():
-    downloaded("facebook/dinov2-small", "preprocessor_config.json")
+    downloaded("facebook/dinov2-base", "preprocessor_config.json")
     return plaincap.load("starter", device="cpu")
 
 
 def test_it_is_small_and_names_its_backbone():
     assert STARTER.stat().st_size < 12_000_000
-    assert weights(STARTER, "config")["encoder"]["source"] == "facebook/dinov2-small"
+    assert weights(STARTER, "config")["encoder"]["source"] == "facebook/dinov2-base"
     assert not any(name.startswith("backbone.") for name in weights(STARTER))
 
 
@@ -60,7 +60,7 @@ def test_offline_one_line_says_what_to_fetch(toy_data, tmp_path, monkeypatch, ca
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         assert caption.main([str(toy_data["ptsn"] / "images/scene-0000.png"), "--checkpoint", "starter"]) == 2
     (error,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
-    assert "facebook/dinov2-small" in error and "--weights" in error
+    assert "facebook/dinov2-base" in error and "--weights" in error
 
 
 def draw_photo(path, seed=0):
