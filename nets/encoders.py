@@ -248,6 +248,8 @@ class NamedEncoder:
             encoder, sha256 = load_encoder(source, self.settings)
         except OSError as error:
             raise OSError(f"the model's encoder cannot be had ({error}); {remedy}") from error
+        except WeightsError as error:
+            raise WeightsError(f"{error}. The model's encoder is {self.source}") from error
         if sha256 != self.sha256:
             found = f"SHA-256 {sha256[:12]}, not {self.sha256[:12]}"
             raise WeightsError(f"{source} holds other weights than the model's encoder ({found}); {remedy}")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from pretrained import downloaded
-from toys import arguments, lines, weights
+from toys import ROOT, arguments, lines, weights
 
 import caption
 import plaincap
@@ -61,6 +61,11 @@ def test_offline_one_line_says_what_to_fetch(toy_data, tmp_path, monkeypatch, ca
         assert caption.main([str(toy_data["ptsn"] / "images/scene-0000.png"), "--checkpoint", "starter"]) == 2
     (error,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
     assert "facebook/dinov2-base" in error and "--weights" in error
+
+
+def test_weights_of_another_size_are_refused_by_naming_the_right_ones():
+    with pytest.raises(ValueError, match="does not fit .* facebook/dinov2-base"):
+        plaincap.load("starter", weights=ROOT / "tests/format2/encoder")
 
 
 def draw_photo(path, seed=0):
