@@ -294,12 +294,14 @@ class Captioner(ABC):
         (contents,) = self._warning_finder(options)([Path(path).expanduser()])
         if contents.error:
             raise contents.error
+        if len(contents.sources) > 1:
+            raise InputError(f"{path} holds {len(contents.sources)} {self.SUBJECT}; use caption_all")
 
-        # A file that cannot be read counts too, or the result would pass for that of the whole folder.
-        inputs = inputs_in(contents, Path(path))
-        if contents.sources and len(inputs) > 1:
-            raise InputError(f"{path} holds {len(inputs)} {self.SUBJECT}; use caption_all")
-        return inputs[0]
+        # What cannot be read beside it gets no result here, and must not go unnoticed.
+        first, *unread = inputs_in(contents, Path(path))
+        for one in unread:
+            warnings.warn(f"left out {contents.lost[one.id]}", stacklevel=3)
+        return first
 
     def _in_memory(self, item: Any, place: int) -> InMemory:
         """A picture that PIL opened goes by its file's name, as it would in caption.py. Others go by their place."""

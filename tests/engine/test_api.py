@@ -108,13 +108,13 @@ def test_an_unfinished_slide_is_a_warning(slides, tmp_path, container):
         assert slides.caption(tmp_path).id == "a"
 
 
-def test_one_result_never_stands_for_a_folder_that_also_holds_an_unreadable_input(slides, photos, tmp_path):
+def test_an_unreadable_input_beside_the_one_that_is_captioned_is_a_warning(slides, photos, tmp_path):
     for model, readable, other in [(slides, "s/a/0.png", "s/b.vsi"), (photos, "p/a.png", "p/b.heic")]:
         (tmp_path / readable).parent.mkdir(parents=True)
-        Image.new("RGB", (64, 64), "violet").save(tmp_path / readable)
+        Image.effect_noise((64, 64), 40).convert("RGB").save(tmp_path / readable)
         (tmp_path / other).write_bytes(b"not read")
-        with pytest.raises(ValueError, match="holds 2 .*; use caption_all"):
-            model.caption((tmp_path / other).parent)
+        with pytest.warns(UserWarning, match=f"left out .*{other}: .* are not read"):
+            assert model.caption((tmp_path / other).parent).id in ("a", "a.png")
 
 
 def test_a_folder_with_only_an_unreadable_input_raises_its_cause(slides, tmp_path):

@@ -295,7 +295,8 @@ def test_a_photo_in_an_unread_format_gets_a_result_that_says_so(tmp_path):
     model = plaincap.load(PINNED / "ptsn.pt")
     good, bad = model.caption_all(tmp_path)
     assert good.status == "ok" and bad.id == "b.heif" and "save them as JPEG" in bad.error
-    assert model.caption(tmp_path) == good
+    with pytest.warns(UserWarning, match="b.heif"):
+        assert model.caption(tmp_path) == good
 
 
 def test_many_folders_read_the_table_once_and_a_folder_of_patches_opens_one(tmp_path, monkeypatch):
